@@ -1,0 +1,128 @@
+// The Python module. It includes no torch header, so it works with every torch build.
+// Arguments arrive as tuples, in the order of the structs in cpu/api.h.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "cpu/api.h"
+
+namespace py = pybind11;
+
+namespace pk {
+
+namespace portable {
+extern const Kernels kernels;
+}
+#if defined(__x86_64__)
+namespace avx2 {
+extern const Kernels kernels;
+}
+namespace avx512 {
+extern const Kernels kernels;
+}
+#endif
+
+namespace {
+
+// Those that this processor can run, fastest first.
+const std::vector<const Kernels*>& supported() {
+  static const auto found = [] {
+    std::vector<const Kernels*> sets;
+#if defined(__x86_64__)
+    const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // F16C came earlier
+    if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
+      sets.push_back(&avx512::kernels);
+    if (has_avx2) sets.push_back(&avx2::kernels);
+#endif
+    sets.push_back(&portable::kernels);
+    return sets;
+  }();
+  return found;
+}
+
+const Kernels& kernels_for(const std::string& name) {
+  for (const Kernels* kernels : supported())
+    if (name == kernels->name) return *kernels;
+  throw py::value_error("this processor cannot run the instruction set '" + name + "'");
+}
+
+// Reads a tuple's items into fields, one after another.
+class Fields {
+ public:
+  template <class... Field>
+  static void read(const py::tuple& items, Field&... fields) {
+    if (items.size() != sizeof...(fields))
+      throw py::value_error("the extension was built from other sources than the package; reinstall peft_kernels");
+    size_t next = 0;
+    (assign(items[next++], fields), ...);
+  }
+
+ private:
+  template <class T>
+  static void assign(py::handle item, T& field) {
+    field = item.cast<T>();
+  }
+  template <class T>
+  static void assign(py::handle item, T*& field) {
+    field = reinterpret_cast<T*>(item.cast<uintptr_t>());
+  }
+  static void assign(py::handle item, DType& field) { field = DType(item.cast<int>()); }
+  static void assign(py::handle item, Activation& field) { field = Activation(item.cast<int>()); }
+  static void assign(py::handle item, Tensor& t) { read(item.cast<py::tuple>(), t.data, t.dtype, t.batch, t.head, t.row); }
+  static void assign(py::handle item, Dropout& d) { read(item.cast<py::tuple>(), d.seed, d.half_threshold, d.rescale, d.on); }
+};
+
+Attention attention_from(const py::tuple& items) {
+  Attention a;
+  Fields::read(items, a.q, a.k, a.v, a.prefix_k, a.prefix_v, a.mask, a.bias, a.cu_q, a.cu_k, a.sequences, a.H, a.Hkv,
+               a.Sq, a.Sk, a.L, a.D, a.behind, a.ahead, a.scale, a.softcap, a.dropout, a.chunks, a.splits, a.out, a.lse,
+               a.gate);
+  return a;
+}
+
+LowRank low_rank_from(const py::tuple& items) {
+  LowRank a;
+  Fields::read(items, a.x, a.down, a.up, a.hidden, a.preact, a.rows, a.in, a.out, a.rank, a.hidden_width, a.scale,
+               a.activation, a.dropout);
+  return a;
+}
+
+template <class Kernel, class... Arguments>
+void without_gil(Kernel kernel, const Arguments&... arguments) {
+  py::gil_scoped_release released;
+  kernel(arguments...);
+}
+
+}  // namespace
+}  // namespace pk
+
+PYBIND11_MODULE(_C, m) {
+  using namespace pk;
+  m.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const Kernels* kernels : supported()) names.emplace_back(kernels->name);
+    return names;
+  });
+  m.def("attention_forward", [](const std::string& isa, int threads, const py::tuple& call) {
+    without_gil(kernels_for(isa).attention_forward, attention_from(call), threads);
+  });
+  m.def("attention_backward", [](const std::string& isa, int threads, const py::tuple& call, const py::tuple& grads) {
+    AttentionGrads g;
+    Fields::read(grads, g.d_out, g.d_gate, g.d_q, g.d_k, g.d_v, g.d_prefix_k, g.d_prefix_v, g.d_bias);
+    without_gil(kernels_for(isa).attention_backward, attention_from(call), g, threads);
+  });
+  m.def("low_rank_forward", [](const std::string& isa, int threads, const py::tuple& call, const py::tuple& output) {
+    LowRankOutput o;
+    Fields::read(output, o.down_bias, o.up_bias, o.residual, o.out);
+    without_gil(kernels_for(isa).low_rank_forward, low_rank_from(call), o, threads);
+  });
+  m.def("low_rank_backward", [](const std::string& isa, int threads, const py::tuple& call, const py::tuple& grads) {
+    LowRankGrads g;
+    Fields::read(grads, g.d_out, g.adds_x, g.d_x, g.d_down, g.d_up, g.d_down_bias, g.d_up_bias);
+    without_gil(kernels_for(isa).low_rank_backward, low_rank_from(call), g, threads);
+  });
+}

@@ -1,0 +1,79 @@
+// What the CPU kernels take. Python has checked every shape, dtype and stride: nothing here does.
+#pragma once
+
+#include <cstdint>
+
+namespace pk {
+
+using Index = int64_t;
+
+enum class DType { float32, bfloat16, float16, boolean };
+enum class Activation { none, relu, gelu, silu };
+
+// Up to four axes, the last one dense. Strides count elements, and are 0 on an axis that broadcasts.
+struct Tensor {
+  char* data;  // null where the tensor is absent or empty
+  DType dtype;
+  Index batch, head, row;
+};
+
+struct Dropout {
+  int64_t seed;
+  uint32_t half_threshold;
+  float rescale;
+  bool on;
+};
+
+struct Attention {
+  Tensor q, k, v, prefix_k, prefix_v, mask, bias;
+  const int32_t *cu_q, *cu_k;  // null unless sequences are packed
+  Index sequences, H, Hkv, Sq, Sk, L, D;
+  Index behind, ahead;  // how many keys a query sees on either side of its own position
+  float scale, softcap;
+  Dropout dropout;
+  // A task is one KV head of every `chunks`-th sequence, and every `splits`-th block of its queries.
+  Index chunks, splits;
+  Tensor out;
+  float *lse, *gate;  // [B, H, Sq]; lse is in base 2, and +inf where a query sees nothing
+};
+
+struct AttentionGrads {
+  Tensor d_out;
+  const float* d_gate;
+  Tensor d_q;
+  Tensor d_k, d_v;                // [splits * B, Hkv, Sk, D]
+  Tensor d_prefix_k, d_prefix_v;  // float32 [chunks * splits, Hkv, L, D]
+  Tensor d_bias;                  // float32 zeros [chunks, H, Sq or 1, Sk]
+};
+
+struct LowRank {
+  Tensor x, down, up, hidden, preact;
+  Index rows, in, out, rank, hidden_width;
+  float scale;
+  Activation activation;
+  Dropout dropout;
+};
+
+struct LowRankOutput {
+  Tensor down_bias, up_bias, residual, out;
+};
+
+struct LowRankGrads {
+  Tensor d_out;
+  bool adds_x;
+  Tensor d_x, d_down, d_up, d_down_bias, d_up_bias;
+};
+
+// The same sources are compiled once for each instruction set.
+struct Kernels {
+  const char* name;
+  void (*attention_forward)(const Attention&, int threads);
+  void (*attention_backward)(const Attention&, const AttentionGrads&, int threads);
+  void (*low_rank_forward)(const LowRank&, const LowRankOutput&, int threads);
+  void (*low_rank_backward)(const LowRank&, const LowRankGrads&, int threads);
+};
+
+// Runs `work(context)` on `threads` threads, and rethrows here what one of them throws.
+void run_threads(int threads, void (*work)(void*), void* context);
+
+}  // namespace pk

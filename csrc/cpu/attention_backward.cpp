@@ -1,0 +1,141 @@
+// Attention backward: five products a tile. A task owns all that it writes, so results repeat exactly.
+#include "attention_task.h"
+#include "kernels.h"
+
+namespace pk::PK_ISA {
+namespace {
+
+class Backward : AttentionTask {
+ public:
+  Backward(const Attention& call, const AttentionGrads& grads)
+      : AttentionTask(call, 128),
+        g(grads),
+        k_t_memory_(columns * a.D),
+        v_t_memory_(columns * a.D),
+        k_memory_(g.d_q.data ? columns * Dw : 0),
+        d_k_memory_(columns * stride),
+        d_v_memory_(columns * stride),
+        d_out_memory_(BQ * stride),
+        d_q_memory_(BQ * stride),
+        d_s_memory_(BQ * s.stride),
+        slope_(BK),
+        k_t_(Panels::packed(k_t_memory_, a.D)),
+        v_t_(Panels::packed(v_t_memory_, a.D)),
+        k_(Panels::packed(k_memory_, columns)),
+        d_k_{d_k_memory_, stride},
+        d_v_{d_v_memory_, stride},
+        d_out_{d_out_memory_, stride},
+        d_q_{d_q_memory_, stride},
+        d_s_{d_s_memory_, s.stride} {}
+
+  void run(Index task) {
+    start(task);
+    clear(whole(true));
+    for (Index n = chunk; n < a.sequences; n += a.chunks) {
+      enter(n);
+      if (prefix_is_new()) prepare(whole(true));
+      prepare(whole(false));
+      clear(whole(false));
+      for_each_block([&] { block(); });
+      const Index slot = split * (a.cu_q ? 1 : a.sequences) + batch;
+      emit(whole(false), rows_of(g.d_k, slot, kv_head, k_start), rows_of(g.d_v, slot, kv_head, k_start));
+    }
+    const Index slot = chunk * a.splits + split;
+    emit(whole(true), rows_of(g.d_prefix_k, slot, kv_head), rows_of(g.d_prefix_v, slot, kv_head));
+  }
+
+ private:
+  void prepare(Tile all) {
+    pack_transposed(keys_of(all), all.count, a.D, k_t_.from(0, all.column));
+    pack_transposed(values_of(all), all.count, a.D, v_t_.from(0, all.column));
+    if (g.d_q.data) pack(keys_of(all), all.count, a.D, k_.from(all.column, 0));
+  }
+
+  void clear(Tile all) {
+    fill_zero(d_k_.from(all.column), all.count, Dw);
+    fill_zero(d_v_.from(all.column), all.count, Dw);
+  }
+
+  void emit(Tile all, Rows d_k, Rows d_v) {
+    if (d_k.data) store_rows(d_k_.from(all.column), all.count, a.D, d_k, LN2);  // q carries scale * LOG2E
+    if (d_v.data) store_rows(d_v_.from(all.column), all.count, a.D, d_v);
+  }
+
+  void block() {
+    for (Index i = 0; i < rows; ++i) {
+      const Query& query = queries[i];
+      load_rows(row_of(g.d_out, query), 1, a.D, d_out_.from(i), a.dropout.rescale);
+      load_rows(row_of(a.out, query), 1, a.D, d_q_.from(i));
+      Vec products{};
+      for (Index d = 0; d < Dw; d += W) products += load(d_out_.row(i) + d) * load(d_q_.row(i) + d);
+      delta_[i] = sum(products) / a.dropout.rescale + (g.d_gate ? g.d_gate[query.stat] * a.gate[query.stat] : 0);
+    }
+    fill_zero(d_q_, rows, Dw);
+    for_each_tile(true, [&](Tile tile) { differentiate(tile); });
+    for_each_tile(false, [&](Tile tile) { differentiate(tile); });
+    for (Index i = 0; g.d_q.data && i < rows; ++i) store_rows(d_q_.from(i), 1, a.D, row_of(g.d_q, queries[i]), a.scale);
+  }
+
+  void differentiate(Tile tile) {
+    const Index n = tile.count;
+    const bool want_k = (tile.on_prefix ? g.d_prefix_k : g.d_k).data;
+    const bool want_v = (tile.on_prefix ? g.d_prefix_v : g.d_v).data;
+    const bool want_bias = !tile.on_prefix && g.d_bias.data, want_scores = want_k || want_bias || g.d_q.data;
+    if (!want_scores && !want_v) return;
+
+    multiply(rows, n, a.D, q, k_t_.from(0, tile.column), s);
+    if (want_scores)
+      multiply(rows, n, a.D, d_out_, v_t_.from(0, tile.column), d_s_);
+    else
+      fill_zero(d_s_, rows, n);
+    for (Index i = 0; i < rows; ++i) {
+      finish_scores(i, tile, slope_);
+      a.dropout.on ? score_grads<true>(i, tile) : score_grads<false>(i, tile);
+      float* const d_s = d_s_.row(i);
+      if (want_bias) {
+        char* const sums = rows_of(g.d_bias, chunk, queries[i].head, queries[i].position).from(0, k_start + tile.first).data;
+        for (Index j = 0; j < n; j += W) write(Float32{}, sums, j, n, read(Float32{}, sums, j, n) + load(d_s + j));
+      }
+      for (Index j = 0; a.softcap && j < n; j += W) store(d_s + j, load(d_s + j) * load(slope_ + j));
+    }
+
+    const Matrix d_k = d_k_.from(tile.column), d_v = d_v_.from(tile.column);
+    if (want_v) multiply(n, a.D, rows, transposed(s), d_out_, d_v, {d_v});
+    if (want_k) multiply(n, a.D, rows, transposed(d_s_), q, d_k, {d_k});
+    if (g.d_q.data) multiply(rows, a.D, n, d_s_, k_.from(tile.column, 0), d_q_, {d_q_});
+  }
+
+  // Row i: scores become the weights that dropout keeps, and the weights' gradient becomes the scores'.
+  template <bool DROPOUT>
+  PK_INLINE void score_grads(Index i, Tile tile) {
+    const Query& query = queries[i];
+    float *const row = s.row(i), *const d_row = d_s_.row(i);
+    const float* const keys = DROPOUT ? query.column_keys + tile.column : nullptr;
+    const uint32_t row_key = query.row_key, half_threshold = a.dropout.half_threshold;
+    const Vec lse = splat(a.lse[query.stat]);
+    const Vec delta = splat(delta_[i] - (tile.on_prefix && g.d_gate ? g.d_gate[query.stat] : 0));
+    for (Index j = 0; j < tile.count; j += W) {
+      const Ints kept = DROPOUT ? keep_mask(row_key, keys + j, half_threshold) : ~Ints{};
+      const Vec p = exp2(load(row + j) - lse);
+      store(d_row + j, p * (keep(kept, load(d_row + j)) - delta));
+      store(row + j, keep(kept, p));
+    }
+  }
+
+  const AttentionGrads& g;
+  Buffer k_t_memory_, v_t_memory_, k_memory_, d_k_memory_, d_v_memory_, d_out_memory_, d_q_memory_, d_s_memory_, slope_;
+  const Panels k_t_, v_t_;    // [D, columns]
+  const Panels k_;            // [columns, D]
+  const Matrix d_k_, d_v_;    // [columns, D]
+  const Matrix d_out_, d_q_;  // [rows, D]; d_out_ carries dropout's rescaling
+  const Matrix d_s_;          // [rows, BK]
+  float delta_[BQ];
+};
+
+}  // namespace
+
+void attention_backward(const Attention& a, const AttentionGrads& grads, int threads) {
+  run_attention<Backward>(threads, a, grads);
+}
+
+}  // namespace pk::PK_ISA

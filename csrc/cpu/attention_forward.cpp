@@ -1,0 +1,114 @@
+// Attention forward: an online softmax over the prefix's tiles, then the keys'.
+#include "attention_task.h"
+#include "kernels.h"
+
+namespace pk::PK_ISA {
+namespace {
+
+class Forward : AttentionTask {
+ public:
+  explicit Forward(const Attention& call)
+      : AttentionTask(call, 256),
+        decoding_(a.Sq * group <= FEW_ROWS * (a.cu_q ? a.sequences : 1)),
+        k_memory_(decoding_ ? 0 : columns * a.D),
+        v_memory_((decoding_ ? BK : columns) * Dw),
+        acc_memory_(BQ * stride),
+        k_t_(Panels::packed(k_memory_, a.D)),
+        v_(Panels::packed(v_memory_, columns)),
+        acc_{acc_memory_, stride} {}
+
+  void run(Index task) {
+    start(task);
+    for (Index n = chunk; n < a.sequences; n += a.chunks) {
+      enter(n);
+      if (!decoding_ && prefix_is_new()) prepare(whole(true));
+      if (!decoding_) prepare(whole(false));
+      for_each_block([&] { block(); });
+    }
+  }
+
+ private:
+  void prepare(Tile all) {
+    pack_transposed(keys_of(all), all.count, a.D, k_t_.from(0, all.column));
+    pack(values_of(all), all.count, a.D, v_.from(all.column, 0));
+  }
+
+  void block() {
+    float prefix_max[BQ], prefix_sum[BQ];
+    fill_zero(acc_, rows, Dw);
+    for (Index i = 0; i < rows; ++i) max_[i] = -1e30f, sum_[i] = 0;  // finite, so hidden tiles give 0, not NaN
+    for_each_tile(true, [&](Tile tile) { attend(tile); });
+    for (Index i = 0; i < rows; ++i) prefix_max[i] = max_[i], prefix_sum[i] = sum_[i];
+    for_each_tile(false, [&](Tile tile) { attend(tile); });
+
+    for (Index i = 0; i < rows; ++i) {
+      const bool blind = sum_[i] == 0;
+      const Index stat = queries[i].stat;
+      store_rows(acc_.from(i), 1, a.D, row_of(a.out, queries[i]), blind ? 0 : a.dropout.rescale / sum_[i]);
+      a.lse[stat] = blind ? INF : max_[i] + __builtin_log2f(sum_[i]);
+      if (a.gate) a.gate[stat] = blind ? 0 : prefix_sum[i] * __builtin_exp2f(prefix_max[i] - max_[i]) / sum_[i];
+    }
+  }
+
+  void attend(Tile tile) {
+    if (decoding_)
+      multiply_unpacked(rows, tile.count, a.D, q, keys_of(tile), s);
+    else
+      multiply(rows, tile.count, a.D, q, k_t_.from(0, tile.column), s);
+
+    // Each step is a loop of its own over the rows, so that one row's latency hides behind the next rows'.
+    alignas(64) float decay[BQ];
+    for (Index i = 0; i < rows; ++i) {
+      finish_scores(i, tile);
+      decay[i] = max_[i];
+      max_[i] = row_max(s.row(i), tile.count, max_[i]);
+      decay[i] -= max_[i];
+    }
+    for (Index i = 0; i < rows; i += W) store(decay + i, exp2(read(Float32{}, (char*)decay, i, rows)));
+    for (Index i = 0; i < rows; ++i) {
+      sum_[i] = sum_[i] * decay[i] + (a.dropout.on ? weigh<true>(i, tile) : weigh<false>(i, tile));
+      for (Index d = 0; d < Dw; d += W) store(acc_.row(i) + d, load(acc_.row(i) + d) * decay[i]);
+    }
+
+    const Panels values =
+        decoding_ ? as_floats(values_of(tile), tile.count, a.D, {v_memory_, Dw}) : v_.from(tile.column, 0);
+    multiply(rows, a.D, tile.count, s, values, acc_, {acc_});
+  }
+
+  static PK_INLINE float row_max(const float* row, Index n, float so_far) {
+    Vec even = splat(so_far), odd = even;
+    Index j = 0;
+    for (; j + W < n; j += 2 * W) even = max(load(row + j), even), odd = max(load(row + j + W), odd);
+    if (j < n) even = max(load(row + j), even);
+    return largest(max(even, odd));
+  }
+
+  // Turns row i's scores into the weights that dropout keeps, and returns the sum of all of them.
+  template <bool DROPOUT>
+  PK_INLINE float weigh(Index i, Tile tile) {
+    float* const row = s.row(i);
+    const float* const keys = DROPOUT ? queries[i].column_keys + tile.column : nullptr;
+    const uint32_t row_key = queries[i].row_key, half_threshold = a.dropout.half_threshold;
+    const Vec top = splat(max_[i]);
+    Vec total{};
+    for (Index j = 0; j < tile.count; j += W) {
+      const Vec p = exp2(load(row + j) - top);
+      total += p;
+      store(row + j, DROPOUT ? keep(keep_mask(row_key, keys + j, half_threshold), p) : p);
+    }
+    return sum(total);
+  }
+
+  const bool decoding_;  // so few queries that keys and values are read where they lie
+  Buffer k_memory_, v_memory_, acc_memory_;
+  const Panels k_t_;  // [D, columns]
+  const Panels v_;    // [columns, D]
+  const Matrix acc_;  // [rows, D]
+  float max_[BQ], sum_[BQ];
+};
+
+}  // namespace
+
+void attention_forward(const Attention& a, int threads) { run_attention<Forward>(threads, a); }
+
+}  // namespace pk::PK_ISA

@@ -1,0 +1,11 @@
+#include "kernels.h"
+
+#define PK_QUOTE(name) #name
+#define PK_NAME(name) PK_QUOTE(name)
+
+namespace pk::PK_ISA {
+
+extern const Kernels kernels{PK_NAME(PK_ISA), attention_forward, attention_backward, low_rank_forward,
+                             low_rank_backward};
+
+}  // namespace pk::PK_ISA

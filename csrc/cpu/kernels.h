@@ -1,0 +1,13 @@
+// The entry points of one instruction set.
+#pragma once
+
+#include "api.h"
+
+namespace pk::PK_ISA {
+
+void attention_forward(const Attention&, int threads);
+void attention_backward(const Attention&, const AttentionGrads&, int threads);
+void low_rank_forward(const LowRank&, const LowRankOutput&, int threads);
+void low_rank_backward(const LowRank&, const LowRankGrads&, int threads);
+
+}  // namespace pk::PK_ISA

@@ -1,0 +1,125 @@
+"""Which backend runs a call, and why."""
+
+import contextlib
+import functools
+import importlib
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from peft_kernels.backends import native
+
+BACKENDS = ("auto", "reference", "cpu", "triton", "cuda")
+KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+ENVIRONMENT_VARIABLE = "PEFT_KERNELS_BACKEND"
+_FASTEST = {"cpu": "cpu", "cuda": "triton"}  # by device type
+
+
+class BackendError(RuntimeError):
+    """A backend that was asked for by name cannot run the call."""
+
+
+class FallbackWarning(UserWarning):
+    """`auto` runs plain PyTorch because a part of the installation is missing."""
+
+
+class Choice(NamedTuple):
+    backend: str
+    reason: str | None = None  # why no kernel runs, where `auto` took the reference
+    installation_fault: bool = False
+
+
+class _Requested(threading.local):
+    def __init__(self) -> None:
+        self.name: str | None = None
+
+
+_requested = _Requested()
+
+
+def _known(name: str, source: str) -> str:
+    if name not in BACKENDS:
+        raise ValueError(f"{source} is {name!r}; use one of {', '.join(BACKENDS)}")
+    return name
+
+
+@contextlib.contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Run this thread's ops on one backend: "auto", "reference", "cpu", "triton" or "cuda".
+
+    A backward pass runs on the backend of its forward pass, inside the block or after it.
+    """
+    previous, _requested.name = _requested.name, _known(name, "backend")
+    try:
+        yield
+    finally:
+        _requested.name = previous
+
+
+def requested_backend(name: str | None = None) -> str:
+    """The first that is set of `name`, `use_backend` and the environment variable, or "auto"."""
+    if name is not None:
+        return _known(name, "backend")
+    return _requested.name or _known(os.environ.get(ENVIRONMENT_VARIABLE) or "auto", ENVIRONMENT_VARIABLE)
+
+
+@functools.cache
+def _triton_fault(device: torch.device) -> str | None:
+    try:
+        triton = importlib.import_module("triton")
+    except ImportError as error:
+        return f"Triton cannot be imported ({error}); install triton>=3.6"
+    if device.type == "cpu" and not triton.knobs.runtime.interpret:
+        return "Triton takes CPU tensors only when TRITON_INTERPRET=1 is set before it is imported"
+    if device.type == "cuda" and torch.version.hip is None:
+        major, minor = torch.cuda.get_device_capability(device)
+        if major < 8:
+            return f"Triton needs compute capability 8.0, and this GPU has {major}.{minor}"
+    return None
+
+
+def _obstacle(backend: str, device: torch.device, dtype: torch.dtype, limit: str | None) -> Choice | None:
+    """The fallback that something forces on this backend, or None where it can run."""
+    if backend == "cuda":
+        return Choice("reference", "it has no kernel for this op; the GPU kernels are in 'triton'")
+    if device.type not in (("cpu",) if backend == "cpu" else ("cpu", "cuda")):
+        return Choice("reference", f"the tensors are on {device}")
+    if dtype not in KERNEL_DTYPES:
+        return Choice("reference", f"the kernels take float32, bfloat16 and float16, not {dtype}")
+    if limit is not None:
+        return Choice("reference", limit)
+    fault = native.fault() if backend == "cpu" else _triton_fault(device)
+    return None if fault is None else Choice("reference", fault, installation_fault=True)
+
+
+def choose(requested: str, device: torch.device, dtype: torch.dtype, limit: str | None = None) -> Choice:
+    """Resolve a request. `limit` says which size of the call is beyond the kernels, if one is."""
+    if requested == "reference":
+        return Choice("reference")
+    if requested == "auto":
+        if device.type not in _FASTEST:
+            return Choice("reference", f"there are no kernels for the {device.type} device")
+        fastest = _FASTEST[device.type]
+        return _obstacle(fastest, device, dtype, limit) or Choice(fastest)
+    obstacle = _obstacle(requested, device, dtype, limit)
+    if obstacle is not None:
+        raise BackendError(f"backend {requested!r} cannot run this call: {obstacle.reason}")
+    return Choice(requested)
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(f"peft_kernels runs plain PyTorch, which is slower: {reason}", FallbackWarning, stacklevel=4)
+
+
+@torch.compiler.assume_constant_result
+def backend_for(requested: str, device: torch.device, dtype: torch.dtype, limit: str | None) -> str:
+    """`choose` for a call that is about to run: the first use says what is missing."""
+    choice = choose(requested, device, dtype, limit)
+    if choice.installation_fault:
+        _warn_once(choice.reason)
+    return choice.backend

@@ -1,0 +1,83 @@
+"""Tile sizes of the Triton kernels. Nothing is tuned at run time."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+
+class Tile(NamedTuple):
+    rows: int
+    cols: int
+    warps: int
+    stages: int
+    depth: int = 0  # the step along the summed axis, for a kernel that is a plain matrix product
+
+
+# kernel -> architecture -> (largest width, tile) in rising order. The width is the head size or the rank.
+# "sm_90" is timed on an H100. The others are only compiled: they fit shared memory and do not spill.
+# "fp32" serves float32 on every architecture, where operands take twice the room.
+_TABLE: dict[str, dict[str, list[tuple[int, Tile]]]] = {
+    "attention_forward": {
+        "sm_90": [(64, Tile(128, 64, 8, 3)), (128, Tile(128, 64, 8, 3)), (256, Tile(128, 32, 8, 2))],
+        "other": [(64, Tile(128, 64, 8, 2)), (128, Tile(128, 32, 8, 2)), (256, Tile(64, 32, 4, 2))],
+        "fp32": [(64, Tile(64, 32, 4, 2)), (128, Tile(32, 32, 4, 2)), (256, Tile(32, 16, 4, 2))],
+    },
+    "attention_query_grad": {
+        "sm_90": [(64, Tile(128, 64, 8, 3)), (128, Tile(128, 64, 8, 3)), (256, Tile(64, 32, 4, 2))],
+        "other": [(64, Tile(128, 32, 8, 2)), (128, Tile(128, 32, 8, 2)), (256, Tile(32, 32, 4, 1))],
+        "fp32": [(64, Tile(32, 32, 4, 2)), (128, Tile(32, 32, 4, 2)), (256, Tile(16, 16, 4, 1))],
+    },
+    "attention_key_grad": {
+        "sm_90": [(64, Tile(64, 64, 4, 3)), (128, Tile(32, 128, 8, 3)), (256, Tile(32, 64, 8, 2))],
+        "other": [(64, Tile(32, 128, 8, 2)), (128, Tile(16, 64, 8, 2)), (256, Tile(16, 32, 4, 1))],
+        "fp32": [(64, Tile(32, 32, 4, 2)), (128, Tile(32, 32, 4, 2)), (256, Tile(16, 16, 4, 1))],
+    },
+    "attention_prefix_grad": {
+        "sm_90": [(64, Tile(64, 64, 4, 3)), (128, Tile(32, 64, 4, 3)), (256, Tile(32, 32, 4, 2))],
+        "other": [(64, Tile(32, 64, 4, 2)), (128, Tile(32, 32, 4, 2)), (256, Tile(16, 32, 4, 1))],
+        "fp32": [(64, Tile(32, 32, 4, 2)), (128, Tile(32, 32, 4, 2)), (256, Tile(16, 16, 4, 1))],
+    },
+    "low_rank_forward": {
+        "other": [(64, Tile(64, 64, 4, 3, 64))],
+        "fp32": [(64, Tile(32, 64, 4, 2, 32))],
+    },
+    "low_rank_up_grad": {
+        "other": [(16, Tile(32, 256, 4, 3)), (64, Tile(32, 128, 4, 3))],
+        "fp32": [(64, Tile(32, 64, 4, 2))],
+    },
+    "low_rank_down_grad": {
+        "other": [(16, Tile(32, 128, 4, 3)), (64, Tile(32, 128, 8, 2))],
+        "fp32": [(64, Tile(32, 64, 4, 2))],
+    },
+    "low_rank_sum_parts": {"other": [(64, Tile(64, 64, 4, 1))], "fp32": [(64, Tile(64, 64, 4, 1))]},
+    **{
+        kernel: {
+            "sm_90": [(1024, Tile(128, 128, 8, 3, 64))],
+            "other": [(1024, Tile(128, 128, 8, 3, 32))],
+            "fp32": [(1024, Tile(64, 64, 4, 2, 32))],
+        }
+        for kernel in ("low_rank_down", "low_rank_up", "low_rank_hidden_grad")
+    },
+}
+
+
+def preferred(kernel: str, architecture: str, width: int, element_size: int) -> Tile:
+    table = _TABLE[kernel]
+    rows = table["fp32"] if element_size == 4 else table.get(architecture, table["other"])
+    return next(tile for largest, tile in rows if width <= largest)
+
+
+def shrinking(tile: Tile) -> Iterator[Tile]:
+    """The tile, then ever smaller ones, for a GPU whose shared memory does not hold it."""
+    while True:
+        yield tile
+        longest = max(tile.rows, tile.cols, tile.depth)
+        if tile.stages > 2 or (tile.stages == 2 and longest <= 32):
+            tile = tile._replace(stages=tile.stages - 1)
+        elif longest <= 16:
+            return
+        elif tile.depth == longest:
+            tile = tile._replace(depth=longest // 2)
+        elif tile.cols == longest:
+            tile = tile._replace(cols=longest // 2)
+        else:
+            tile = tile._replace(rows=longest // 2)

@@ -1,0 +1,1 @@
+"""Checking each op against float64: the cases, and the one tolerance rule."""

@@ -1,0 +1,76 @@
+"""The tolerance rule, which is FlashAttention's.
+
+Against float64, an output may have twice the error of plain PyTorch in the same dtype, and a gradient
+three times. Errors are the largest absolute difference. Plain PyTorch's counts as at least one unit in
+the last place of the largest value, since on a small tensor it can be exact by luck.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from peft_kernels.check.problems import Inputs, Problem
+
+OUTPUT_FACTOR, GRADIENT_FACTOR = 2, 3
+
+Run = Callable[[Inputs, str], dict[str, Tensor]]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    tensor: str  # an output's name, or "d_" and an argument's
+    error: float
+    plain_error: float
+    allowed: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.allowed  # False for NaN
+
+    @property
+    def share(self) -> float:
+        """How much of the allowance is used."""
+        return self.error / self.allowed if self.error == self.error else float("inf")
+
+
+def evaluate(run: Run, inputs: Inputs, backend: str, dtype: torch.dtype) -> dict[str, Tensor]:
+    """Outputs and gradients, under a fixed dropout seed and fixed incoming gradients that `dtype` can hold."""
+    device = next(iter(inputs.values())).device
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        torch.manual_seed(0)
+        outputs = run(inputs, backend)
+    generator = torch.Generator().manual_seed(1)
+    incoming = [torch.randn(out.shape, generator=generator).to(dtype).to(out) for out in outputs.values()]
+    leaves = {f"d_{name}": tensor for name, tensor in inputs.items() if tensor.requires_grad}
+    grads = torch.autograd.grad(list(outputs.values()), list(leaves.values()), incoming) if leaves else ()
+    return {name: tensor.detach() for name, tensor in outputs.items()} | dict(zip(leaves, grads, strict=True))
+
+
+def _largest(tensor: Tensor) -> float:
+    return tensor.abs().max().item() if tensor.numel() else 0.0
+
+
+def _in_float64(tensor: Tensor) -> Tensor:
+    return tensor.detach().double().requires_grad_(tensor.requires_grad) if tensor.is_floating_point() else tensor
+
+
+def compare_run(run: Run, inputs: Inputs, backend: str) -> list[Verdict]:
+    """Judge every output and gradient of `run` on a backend. The first input gives the dtype."""
+    dtype = next(iter(inputs.values())).dtype
+    ours, plain = evaluate(run, inputs, backend, dtype), evaluate(run, inputs, "reference", dtype)
+    exact = evaluate(run, {name: _in_float64(tensor) for name, tensor in inputs.items()}, "reference", dtype)
+    verdicts = []
+    for name, truth in exact.items():
+        alike = ours[name].shape == plain[name].shape and ours[name].dtype == plain[name].dtype
+        error = _largest(ours[name].double() - truth) if alike else float("inf")
+        plain_error = _largest(plain[name].double() - truth)
+        last_place = torch.finfo(dtype).eps * (_largest(truth) or 1.0)
+        factor = GRADIENT_FACTOR if name.startswith("d_") else OUTPUT_FACTOR
+        verdicts.append(Verdict(name, error, plain_error, factor * max(plain_error, last_place)))
+    return verdicts
+
+
+def compare(problem: Problem, backend: str, device: torch.device, dtype: torch.dtype) -> list[Verdict]:
+    return compare_run(problem.run, problem.inputs(device, dtype), backend)

@@ -1,0 +1,147 @@
+"""An op's call as data: sizes and options, from which checks and benchmarks make the same random inputs."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from peft_kernels import ops
+
+Inputs = dict[str, Tensor]
+
+
+class _Random:
+    """Seeded draws that leave the user's random stream alone."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, frozen: tuple[str, ...]) -> None:
+        self.generator = torch.Generator(device).manual_seed(0)
+        self.device, self.dtype, self.frozen = device, dtype, frozen
+
+    def normal(self, *shape: int, std: float = 1.0) -> Tensor:
+        return (torch.randn(shape, generator=self.generator, device=self.device) * std).to(self.dtype)
+
+    def leaves(self, **tensors: Tensor) -> Inputs:
+        return {name: tensor.requires_grad_(name not in self.frozen) for name, tensor in tensors.items()}
+
+
+@dataclass(frozen=True)
+class Attention:
+    op: ClassVar[str] = "prefix_attention"
+
+    name: str
+    batch: int = 2
+    heads: int = 2
+    queries: int = 70
+    size: int = 32
+    prefix: int = 5
+    kv_heads: int | None = None  # as many as heads
+    keys: int | None = None  # as many as queries
+    own_prefixes: bool = False  # one for each sequence
+    mask: str | None = None  # "right", "left", "holes", "random", "blocks", "additive" or "learned"
+    bias: str | None = None  # the axes that it has, out of "bhqk"
+    packed: tuple[int, ...] | None = None  # the sequences' lengths; batch, queries and keys follow from them
+    packed_keys: tuple[int, ...] | None = None
+    causal: bool = False
+    window: int | None = None
+    softcap: float | None = None
+    scale: float | None = None
+    dropout: float = 0.0
+    gated: bool = True
+    return_gate: bool = False
+    frozen: tuple[str, ...] = ()  # arguments that want no gradient
+
+    @property
+    def sizes(self) -> tuple[int, int, int, int, int]:
+        """B, H, Hkv, Sq, Sk."""
+        heads = (self.heads, self.kv_heads or self.heads)
+        if self.packed is not None:
+            return 1, *heads, sum(self.packed), sum(self.packed_keys or self.packed)
+        return self.batch, *heads, self.queries, self.queries if self.keys is None else self.keys
+
+    def _mask(self, random: _Random) -> Tensor:
+        batch, heads, _, queries, keys = self.sizes
+        key = torch.arange(keys, device=random.device)
+        lengths = (keys * torch.linspace(1, 0.2, batch, device=random.device)).long().view(batch, 1, 1, 1)
+        if self.mask == "right":
+            return key < lengths
+        if self.mask == "left":
+            return key >= keys - lengths
+        if self.mask == "holes":
+            return random.normal(batch, 1, 1, keys) > -0.5
+        if self.mask == "blocks":  # documents in one row: most tiles are hidden
+            return torch.arange(queries, device=random.device)[:, None] * 3 // queries == key * 3 // keys
+        visible = random.normal(batch, heads, queries, keys) > -0.5
+        visible[:, :, queries // 2] = False  # a query that sees no real key
+        if self.mask == "random":
+            return visible
+        return random.normal(*visible.shape).masked_fill(~visible, torch.finfo(random.dtype).min)
+
+    def inputs(self, device: torch.device, dtype: torch.dtype) -> Inputs:
+        random = _Random(device, dtype, self.frozen)
+        batch, heads, kv_heads, queries, keys = self.sizes
+        prefixes = (len(self.packed) if self.packed else batch,) if self.own_prefixes else ()
+        inputs = random.leaves(  # heads innermost, as a model's projections leave them
+            q=random.normal(batch, queries, heads, self.size).transpose(1, 2),
+            k=random.normal(batch, keys, kv_heads, self.size).transpose(1, 2),
+            v=random.normal(batch, keys, kv_heads, self.size).transpose(1, 2),
+            prefix_k=random.normal(*prefixes, kv_heads, self.prefix, self.size),
+            prefix_v=random.normal(*prefixes, kv_heads, self.prefix, self.size),
+        )
+        if self.mask is not None:
+            inputs["mask"] = self._mask(random).requires_grad_(self.mask == "learned")
+        if self.bias is not None:
+            axes = {"b": batch, "h": heads, "q": queries, "k": keys}
+            inputs |= random.leaves(position_bias=random.normal(*(n if a in self.bias else 1 for a, n in axes.items())))
+        for name, lengths in (("cu_seqlens", self.packed), ("cu_seqlens_k", self.packed_keys)):
+            if lengths is not None:
+                inputs[name] = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+        return inputs
+
+    def run(self, inputs: Inputs, backend: str | None) -> dict[str, Tensor]:
+        names = ("causal", "window", "softcap", "scale", "dropout", "gated", "return_gate")
+        arguments: dict[str, Any] = inputs | {name: getattr(self, name) for name in names}
+        result = ops.prefix_attention(**arguments, backend=backend)
+        return dict(zip(("out", "gate"), result, strict=True)) if self.return_gate else {"out": result}
+
+
+@dataclass(frozen=True)
+class LowRank:
+    op: ClassVar[str] = "low_rank"
+
+    name: str
+    rows: int = 70
+    width: int = 96
+    rank: int = 16
+    out: int | None = None  # as wide as the input
+    activation: str | None = "relu"
+    biases: bool = True
+    residual: str | None = "own"  # "own", "x", "float32" or None
+    scale: float | None = 2.0  # None: learned
+    dropout: float = 0.0
+    frozen: tuple[str, ...] = ()
+
+    def inputs(self, device: torch.device, dtype: torch.dtype) -> Inputs:
+        random = _Random(device, dtype, self.frozen)
+        out = self.out or self.width
+        tensors = {
+            "x": random.normal(self.rows, self.width),
+            "down": random.normal(self.rank, self.width, std=self.width**-0.5),
+            "up": random.normal(out, self.rank, std=self.rank**-0.5),
+        }
+        if self.biases:
+            tensors |= {"down_bias": random.normal(self.rank, std=0.5), "up_bias": random.normal(out, std=0.5)}
+        if self.residual in ("own", "float32"):
+            tensors["residual"] = random.normal(self.rows, out).to(dtype if self.residual == "own" else torch.float32)
+        if self.scale is None:
+            tensors["scale"] = torch.tensor(1.5, device=device, dtype=dtype)
+        return random.leaves(**tensors)
+
+    def run(self, inputs: Inputs, backend: str | None) -> dict[str, Tensor]:
+        arguments: dict[str, Any] = {"scale": self.scale, "residual": inputs["x"] if self.residual == "x" else None}
+        out = ops.low_rank(**arguments | inputs, activation=self.activation, dropout=self.dropout, backend=backend)
+        return {"out": out}
+
+
+Problem = Attention | LowRank

@@ -1,0 +1,6 @@
+"""Fused ops. Weights are in `nn.Linear` layout, `[out, in]`, and any strides are accepted."""
+
+from peft_kernels.ops.low_rank.api import low_rank
+from peft_kernels.ops.prefix_attention.api import prefix_attention
+
+__all__ = ["low_rank", "prefix_attention"]

@@ -1,0 +1,59 @@
+"""Argument checks that the ops share. An error names the argument, what it was, and what would work."""
+
+import math
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def check_tensor(name: str, value: object, device: torch.device | None, dtypes: tuple[torch.dtype, ...]) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} is on device {value.device}, but the first argument is on {device}")
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {value.dtype}; it must be {' or '.join(str(d) for d in dtypes)}")
+
+
+def check_shape(name: str, value: Tensor, axes: str, *sizes: int | None) -> None:
+    """`axes` names the axes for the message, as in "rank, in". A size of None may be anything."""
+    if value.dim() != len(sizes) or any(n is not None and n != m for n, m in zip(sizes, value.shape)):  # noqa: B905
+        known = ", ".join("*" if n is None else str(n) for n in sizes)
+        raise ValueError(f"{name} has shape {list(value.shape)}; it must be [{axes}] = [{known}]")
+
+
+def check_number(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, (int, float, torch.SymFloat)):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    if not -math.inf < value < math.inf:
+        raise ValueError(f"{name} is {value}; it must be finite")
+
+
+def check_rate(name: str, value: float) -> None:
+    check_number(name, value)
+    if not 0 <= value < 1:
+        raise ValueError(f"{name} is {value}; it must be at least 0 and below 1")
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """The dtype in which autocast would run a matrix product here, or None where it is off."""
+    if device.type != "meta" and torch.is_autocast_enabled(device.type):
+        return torch.get_autocast_dtype(device.type)
+    return None
+
+
+def operand(name: str, value: Tensor, first: Tensor | None = None) -> Tensor:
+    """An operand of a product, cast as autocast would. It must then match the op's `first` operand."""
+    check_tensor(name, value, None if first is None else first.device, FLOATS)
+    dtype = autocast_dtype(value.device)
+    if dtype is not None and value.dtype != torch.float64:
+        value = value.to(dtype)
+    if first is not None and value.dtype != first.dtype:
+        raise TypeError(
+            f"{name} has dtype {value.dtype}, but the first argument has {first.dtype}; cast it or use torch.autocast"
+        )
+    return value

@@ -1,0 +1,82 @@
+"""The op as `torch.library` sees it: forward, backward and their fakes, over any kernel backend."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from peft_kernels.ops.low_rank.call import Call, Grads, Saved
+from peft_kernels.ops.registration import launcher, refuse_second_derivative, spread
+
+
+def _empty_outputs(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+    rows = call.x.shape[0]
+    out = (call.x if call.residual is None else call.residual).new_empty(rows, call.up.shape[0])
+    hidden = call.x.new_empty(rows, call.hidden_width)
+    return out, hidden, hidden.new_empty(hidden.shape if call.keeps_preact else 0)
+
+
+def _empty_grads(x: Tensor, down: Tensor, up: Tensor, wanted: Sequence[bool]) -> Grads:
+    shapes = (x.shape, down.shape, up.shape, down.shape[:1], up.shape[:1])
+    return Grads(*(x.new_empty(shape) if want else None for shape, want in zip(shapes, wanted, strict=True)))
+
+
+@torch.library.custom_op("peft_kernels::low_rank", mutates_args=())
+def forward(
+    x: Tensor, down: Tensor, up: Tensor, down_bias: Tensor | None, up_bias: Tensor | None, residual: Tensor | None,
+    seed: Tensor | None, adds_x: bool, scale: float, activation: str, dropout: float, backend: str,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """Returns out, and the two tensors of `Saved`."""
+    call = Call(x, down, up, down_bias, up_bias, residual, seed, adds_x, scale, activation, dropout)
+    out, hidden, preact = _empty_outputs(call)
+    if len(x):
+        launcher("low_rank", backend).forward(call, out, Saved(hidden, preact))
+    return out, hidden, preact
+
+
+@torch.library.custom_op("peft_kernels::low_rank_backward", mutates_args=())
+def backward(
+    d_out: Tensor, hidden: Tensor, preact: Tensor, x: Tensor, down: Tensor, up: Tensor,
+    seed: Tensor | None, adds_x: bool, scale: float, activation: str, dropout: float,
+    wanted: Sequence[bool], backend: str,
+) -> list[Tensor]:  # fmt: skip
+    """Returns the gradients that are wanted, in the order of `Grads`."""
+    grads = _empty_grads(x, down, up, wanted)
+    if len(x) == 0:
+        return [grad.zero_() for grad in grads if grad is not None]
+    call = Call(x, down, up, None, None, None, seed, adds_x, scale, activation, dropout)
+    launcher("low_rank", backend).backward(call, d_out, Saved(hidden, preact), grads)
+    return [grad for grad in grads if grad is not None]
+
+
+@forward.register_fake
+def _forward_fake(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return _empty_outputs(Call(*args[:-1]))
+
+
+@backward.register_fake
+def _backward_fake(*args: Any) -> list[Tensor]:
+    _, _, _, x, down, up, *_, wanted, _backend = args
+    return [grad for grad in _empty_grads(x, down, up, wanted) if grad is not None]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    x, down, up, _, _, _, seed, *ctx.options, ctx.backend = inputs
+    ctx.save_for_backward(*output[1:], x, down, up, seed)
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, d_out: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    result: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+    if d_out is None:
+        return tuple(result)
+    *wanted, wants_residual = ctx.needs_input_grad[: len(Grads._fields) + 1]
+    grads = backward(d_out, *ctx.saved_tensors, *ctx.options, wanted, ctx.backend) if any(wanted) else []
+    result[: len(wanted) + 1] = *spread(wanted, grads), d_out if wants_residual else None
+    return tuple(result)
+
+
+forward.register_autograd(_differentiate, setup_context=_save)
+backward.register_autograd(refuse_second_derivative)

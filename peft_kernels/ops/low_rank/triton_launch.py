@@ -1,0 +1,148 @@
+"""Launching the Triton low-rank kernels."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from peft_kernels.backends import rng
+from peft_kernels.backends.tiles import Tile
+from peft_kernels.backends.triton_runtime import addressable, block, cdiv, launch, precision, processors
+from peft_kernels.ops.low_rank import triton_narrow as narrow
+from peft_kernels.ops.low_rank import triton_wide as wide
+from peft_kernels.ops.low_rank.call import Call, Grads, Saved
+from peft_kernels.ops.low_rank.triton_blocks import Matrix, Spec
+
+NARROW_RANK = 64  # the largest rank that stays in registers
+MAX_PARTS = 4  # more parts of hidden's gradient than this are summed once, not by every band that reads them
+PROGRAMS_PER_PROCESSOR = 2
+
+
+def _matrix(tensor: Tensor) -> Matrix:
+    tensor = addressable(tensor)
+    return Matrix(tensor, tensor.stride(0))
+
+
+def _optional(tensor: Tensor | None) -> Matrix | None:
+    return None if tensor is None else _matrix(tensor)
+
+
+class _Launcher:
+    def __init__(self, call: Call, saved: Saved) -> None:
+        self.call = call
+        self.rows, self.rank = len(call.x), len(call.down)
+        padding = call.hidden_width - self.rank  # rows of 30 elements would be loaded one element at a time
+        self.x, self.down = _matrix(call.x), _matrix(call.down)
+        self.up = _matrix(F.pad(call.up, (0, padding)) if padding else call.up)
+        self.hidden = _matrix(saved.hidden)
+        self.middle = (  # what `activate` and `activate_backward` take
+            self.rows, call.scale, self.hidden, _matrix(saved.preact) if call.keeps_preact else None,
+            call.seed, rng.half_threshold(call.dropout), 1 / (1 - call.dropout),
+        )  # fmt: skip
+
+    def options(self, tile: Tile) -> dict[str, Any]:
+        call = self.call
+        spec = Spec(
+            IN=call.x.shape[1], OUT=len(call.up), R=self.rank, RW=call.hidden_width, BR=block(self.rank),
+            BM=tile.rows, BN=tile.cols, BK=tile.depth,
+            ACTIVATION=call.activation, DROPOUT=call.seed is not None, PRECISION=precision(call.x.dtype),
+        )  # fmt: skip
+        return {"S": spec, "num_warps": tile.warps, "num_stages": tile.stages}
+
+    def over_tiles(self, name: str, kernel: Any, cols: int, *arguments: Any) -> None:
+        """Run one program for each tile of a [rows, cols] matrix."""
+
+        def run(tile: Tile) -> None:
+            kernel[(cdiv(self.rows, tile.rows) * cdiv(cols, tile.cols),)](*arguments, **self.options(tile))
+
+        launch(name, self.rank, self.call.x, run)
+
+    def bands_and_slots(self, tile: Tile, cols: int) -> tuple[int, int]:
+        bands = cdiv(cols, tile.cols)
+        slots = max(PROGRAMS_PER_PROCESSOR * processors(self.call.x.device) // bands, 1)
+        return bands, min(slots, cdiv(self.rows, tile.rows))
+
+
+def _parts(slots: int, grad: Tensor | None) -> Tensor | None:
+    return None if grad is None else grad.new_empty(slots, grad.numel(), dtype=torch.float32)
+
+
+def forward(call: Call, out: Tensor, saved: Saved) -> None:
+    on = _Launcher(call, saved)
+    down_bias, up_bias = (None if b is None else b.contiguous() for b in (call.down_bias, call.up_bias))
+    ending = (up_bias, on.x if call.adds_x else _optional(call.residual), _matrix(out))
+    if on.rank <= NARROW_RANK:
+        on.over_tiles("low_rank_forward", narrow.low_rank_forward, 1, on.x, on.down, on.up, down_bias, *ending, *on.middle)
+    else:
+        on.over_tiles("low_rank_down", wide.low_rank_down, call.hidden_width, on.x, on.down, down_bias, *on.middle)
+        on.over_tiles("low_rank_up", wide.low_rank_up, len(call.up), on.hidden, on.up, *ending, on.rows, call.scale)
+
+
+def _narrow_backward(on: _Launcher, d_out: Matrix, grads: Grads) -> None:
+    call, x = on.call, on.call.x
+
+    def up_side(tile: Tile) -> tuple[int, Tensor | None, Tensor | None, Tensor | None]:
+        bands, slots = on.bands_and_slots(tile, len(call.up))
+        d_hidden = x.new_empty(bands, on.rows, call.hidden_width, dtype=torch.float32) if grads.needs_hidden_grad else None
+        parts = d_hidden, _parts(slots, grads.up), _parts(slots, grads.up_bias)
+        narrow.low_rank_up_grad[bands, slots](d_out, on.up, on.hidden, on.rows, *parts, **on.options(tile))
+        return slots, *parts
+
+    up_slots, d_hidden, up_parts, up_bias_parts = launch("low_rank_up_grad", on.rank, x, up_side)
+    down_slots, down_parts, down_bias_parts = 0, None, None
+    if d_hidden is not None:
+        few = d_hidden if len(d_hidden) <= MAX_PARTS else d_hidden.sum(0, keepdim=True)
+
+        def down_side(tile: Tile) -> tuple[int, Tensor | None, Tensor | None]:
+            bands, slots = on.bands_and_slots(tile, x.shape[1])
+            parts = _parts(slots, grads.down), _parts(slots, grads.down_bias)
+            narrow.low_rank_down_grad[bands, slots](
+                few, on.x, on.down, d_out if call.adds_x else None, _optional(grads.x), *parts, *on.middle,
+                PARTS=len(few), **on.options(tile),
+            )  # fmt: skip
+            return slots, *parts
+
+        down_slots, down_parts, down_bias_parts = launch("low_rank_down_grad", on.rank, x, down_side)
+
+    def sum_parts(tile: Tile) -> None:
+        narrow.low_rank_sum_parts[cdiv(max(call.down.numel(), call.up.numel()), tile.cols), 4](
+            down_parts, up_parts, down_bias_parts, up_bias_parts, *grads[1:], down_slots, up_slots, call.scale,
+            **on.options(tile),
+        )  # fmt: skip
+
+    if any(grad is not None for grad in grads[1:]):
+        launch("low_rank_sum_parts", on.rank, x, sum_parts)
+
+
+def _wide_backward(on: _Launcher, d_out: Matrix, grads: Grads) -> None:
+    """Products that need no ending go to the vendor's library."""
+    call, x, hidden = on.call, on.x.ptr, on.hidden.ptr
+    d_y = d_out.ptr.to(x.dtype)
+    if grads.up is not None:
+        padded = grads.up if on.rank == call.hidden_width else x.new_empty(len(call.up), call.hidden_width)
+        padded.addmm_(d_y.T, hidden, beta=0, alpha=call.scale)
+        if padded is not grads.up:
+            grads.up.copy_(padded[:, : on.rank])
+    if grads.up_bias is not None:
+        torch.mul(d_y.sum(0, dtype=torch.float32), call.scale, out=grads.up_bias)
+    if not grads.needs_hidden_grad:
+        return
+    d_z = torch.empty_like(hidden)
+    on.over_tiles(
+        "low_rank_hidden_grad", wide.low_rank_hidden_grad, call.hidden_width, _matrix(d_y), on.up, _matrix(d_z), *on.middle
+    )
+    d_z = d_z[:, : on.rank]
+    if grads.x is not None and call.adds_x:
+        torch.addmm(d_y, d_z, call.down, out=grads.x)
+    elif grads.x is not None:
+        torch.mm(d_z, call.down, out=grads.x)
+    if grads.down is not None:
+        torch.mm(d_z.T, x, out=grads.down)
+    if grads.down_bias is not None:
+        torch.sum(d_z, 0, out=grads.down_bias)
+
+
+def backward(call: Call, d_out: Tensor, saved: Saved, grads: Grads) -> None:
+    on = _Launcher(call, saved)
+    (_narrow_backward if on.rank <= NARROW_RANK else _wide_backward)(on, _matrix(d_out), grads)

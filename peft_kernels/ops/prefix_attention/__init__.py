@@ -1,0 +1,1 @@
+"""Attention over a learned prefix and real keys, with nothing concatenated."""

@@ -1,0 +1,160 @@
+"""The public function: checks its arguments, then hands one `Call` to a backend."""
+
+from typing import Any, Literal, overload
+
+import torch
+from torch import Tensor
+
+from peft_kernels.backends import choice, rng
+from peft_kernels.ops.arguments import FLOATS, check_number, check_rate, check_shape, check_tensor, operand
+from peft_kernels.ops.prefix_attention import library, reference
+from peft_kernels.ops.prefix_attention.call import MAX_HEAD_SIZE, Call
+from peft_kernels.ops.prefix_attention.packing import checked_offsets
+
+
+def kernel_limit(head_size: int) -> str | None:
+    """Why no kernel takes this size, or None."""
+    return f"the kernels take head sizes up to {MAX_HEAD_SIZE}" if head_size > MAX_HEAD_SIZE else None
+
+
+def _prefixes(prefix_k: Any, prefix_v: Any, q: Tensor, kv_heads: int, sequences: int) -> tuple[Tensor, Tensor]:
+    size = q.shape[3]
+    if prefix_k is None and prefix_v is None:
+        return q.new_empty(1, kv_heads, 0, size), q.new_empty(1, kv_heads, 0, size)
+    prefix_k, prefix_v = operand("prefix_k", prefix_k, q), operand("prefix_v", prefix_v, q)
+    if prefix_k.dim() == 4:
+        check_shape("prefix_k", prefix_k, "B, Hkv, L, D", 1 if len(prefix_k) == 1 else sequences, kv_heads, None, size)
+        check_shape("prefix_v", prefix_v, "B, Hkv, L, D", *prefix_k.shape)
+        return prefix_k, prefix_v
+    check_shape("prefix_k", prefix_k, "Hkv, L, D", kv_heads, None, size)
+    check_shape("prefix_v", prefix_v, "Hkv, L, D", *prefix_k.shape)
+    return prefix_k.unsqueeze(0), prefix_v.unsqueeze(0)
+
+
+def _score_term(name: str, term: Tensor | None, q: Tensor, keys: int, dtypes: tuple[torch.dtype, ...]) -> Tensor | None:
+    if term is None:
+        return None
+    check_tensor(name, term, q.device, dtypes)
+    scores = (*q.shape[:3], keys)
+    shape = (1,) * (4 - term.dim()) + tuple(term.shape)
+    if len(shape) > 4 or any(n != 1 and n != m for n, m in zip(shape, scores, strict=True)):
+        raise ValueError(
+            f"{name} has shape {list(term.shape)}; it covers the real keys only, "
+            f"and must broadcast to [B, H, Sq, Sk] = {list(scores)}"
+        )
+    if term.dtype == torch.float64 and q.dtype != torch.float64:
+        term = term.float()
+    return term.view(shape) if term.dim() < 4 else term
+
+
+@overload
+def prefix_attention(
+    q: Tensor, k: Tensor, v: Tensor, prefix_k: Tensor | None, prefix_v: Tensor | None,
+    *, return_gate: Literal[True], **options: Any,
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+@overload
+def prefix_attention(
+    q: Tensor, k: Tensor, v: Tensor, prefix_k: Tensor | None, prefix_v: Tensor | None,
+    *, return_gate: Literal[False] = False, **options: Any,
+) -> Tensor: ...  # fmt: skip
+def prefix_attention(  # type: ignore[misc]
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    prefix_k: Tensor | None,
+    prefix_v: Tensor | None,
+    *,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    gated: bool = True,
+    return_gate: bool = False,
+    window: int | None = None,
+    softcap: float | None = None,
+    position_bias: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    backend: str | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Attention over `[prefix; keys]`: `(1 - λ) Attn(q, k, v) + λ Attn(q, prefix_k, prefix_v)`.
+
+    λ is the softmax mass on the prefix. Every query sees the whole prefix; masks, the window and the
+    bias concern the real keys alone. A query that sees nothing at all gives zeros.
+
+    Args:
+        q: `[B, H, Sq, D]`.
+        k, v: `[B, Hkv, Sk, D]`, where Hkv divides H.
+        prefix_k, prefix_v: `[Hkv, L, D]`, or `[B, Hkv, L, D]` for one a sequence. L may be 0, or both None.
+        mask: bool (True attends) or additive; broadcasts to `[B, H, Sq, Sk]`. -60000 or less hides a key.
+        causal: hide later keys. The last query is aligned with the last key.
+        scale: multiplies the scores; `D ** -0.5` by default.
+        dropout: the rate at which attention weights are dropped. Pass 0 when evaluating.
+        gated: False gives `Attn(q, k, v) + Attn(q, prefix_k, prefix_v)`, each with its own softmax.
+        return_gate: also return λ, which is differentiable and is taken before dropout.
+        window: a query sees the keys less than `window` positions from its own.
+        softcap: scores, the prefix's too, become `softcap * tanh(score / softcap)` before mask and bias.
+        position_bias: added to the scores, and differentiable; broadcasts to `[B, H, Sq, Sk]`.
+        cu_seqlens: `[N + 1]` rising offsets, from 0 to Sq, of N sequences packed into one row (B is 1).
+        cu_seqlens_k: the keys' offsets, where they differ from the queries'.
+        backend: overrides `use_backend` for this call.
+
+    Returns:
+        `out [B, H, Sq, D]`, or with `return_gate` the pair of it and `λ [B, H, Sq]`.
+
+    Example:
+        >>> q, k, v = torch.randn(3, 2, 4, 10, 16)
+        >>> prefix_k, prefix_v = torch.randn(2, 4, 5, 16)
+        >>> prefix_attention(q, k, v, prefix_k, prefix_v, causal=True).shape
+        torch.Size([2, 4, 10, 16])
+    """
+    q = operand("q", q)
+    k, v = operand("k", k, q), operand("v", v, q)
+    check_shape("q", q, "B, H, Sq, D", None, None, None, None)
+    batch, heads, _, size = q.shape
+    if size == 0:
+        raise ValueError(f"q has shape {list(q.shape)}; the head size must be at least 1")
+    check_shape("k", k, "B, Hkv, Sk, D", batch, None, None, size)
+    check_shape("v", v, "B, Hkv, Sk, D", *k.shape)
+    kv_heads, keys = k.shape[1:3]
+    if kv_heads == 0 or heads % kv_heads:
+        raise ValueError(f"k has {kv_heads} heads; that must divide the {heads} heads of q")
+
+    sequences = batch
+    if cu_seqlens is not None:
+        cu_seqlens, cu_seqlens_k = checked_offsets(cu_seqlens, cu_seqlens_k, q, k)
+        sequences = cu_seqlens.shape[0] - 1
+    elif cu_seqlens_k is not None:
+        raise ValueError("cu_seqlens_k is given without cu_seqlens, the offsets of the queries")
+    prefix_k, prefix_v = _prefixes(prefix_k, prefix_v, q, kv_heads, sequences)
+
+    mask = _score_term("mask", mask, q, keys, (torch.bool, *FLOATS))
+    bias = _score_term("position_bias", position_bias, q, keys, FLOATS)
+    if mask is not None and mask.requires_grad:  # a mask that learns is a bias
+        mask, bias = None, mask if bias is None else mask.to(torch.promote_types(q.dtype, torch.float32)) + bias
+
+    check_rate("dropout", dropout)
+    if scale is not None:
+        check_number("scale", scale)
+    if softcap is not None:
+        check_number("softcap", softcap)
+        if softcap <= 0:
+            raise ValueError(f"softcap is {softcap}; it must be positive, or None for no cap")
+    if window is not None and (isinstance(window, bool) or not isinstance(window, int) or window < 1):
+        raise ValueError(f"window is {window!r}; it must be a positive integer, or None for no window")
+
+    name = choice.backend_for(choice.requested_backend(backend), q.device, q.dtype, kernel_limit(size))
+    call = Call(
+        q, k, v, prefix_k, prefix_v, mask, bias, cu_seqlens, cu_seqlens_k,
+        seed=rng.draw_seed(q.device) if dropout else None,
+        causal=bool(causal),
+        window=window or 0,
+        scale=size**-0.5 if scale is None else float(scale),
+        softcap=float(softcap or 0),
+        dropout=float(dropout),
+    )  # fmt: skip
+    if name == "reference":
+        out, gate = reference.prefix_attention(call, gated)
+    else:
+        out, _, gate = library.forward(*call, bool(gated), bool(return_gate), name)
+    return (out, gate.to(q.dtype)) if return_gate else out

@@ -1,0 +1,144 @@
+"""Launching the Triton attention kernels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from peft_kernels.backends import rng
+from peft_kernels.backends.tiles import Tile
+from peft_kernels.backends.triton_runtime import addressable, block, cdiv, launch, precision, processors
+from peft_kernels.ops.prefix_attention.call import Call, Upstream
+from peft_kernels.ops.prefix_attention.triton_backward import (
+    attention_key_grad,
+    attention_prefix_grad,
+    attention_query_grad,
+)
+from peft_kernels.ops.prefix_attention.triton_forward import attention_forward
+from peft_kernels.ops.prefix_attention.triton_scores import Heads, Spec, Term
+
+
+def _strides(tensor: Tensor) -> list[int]:
+    return [0 if n == 1 else s for n, s in zip(tensor.shape, tensor.stride(), strict=True)]
+
+
+def _heads(tensor: Tensor) -> Heads:
+    batch, head, row, _ = tensor.stride()
+    return Heads(tensor, 0 if len(tensor) == 1 else batch, head, row)
+
+
+def _term(tensor: Tensor | None, stand_in: Tensor) -> Term:
+    return Term(stand_in, 0, 0, 0, 0) if tensor is None else Term(tensor, *_strides(tensor))
+
+
+class _Launcher:
+    """The arguments with which every kernel begins. Absent tensors are stood in for by q, and never read."""
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        q, k, v, prefix_k, prefix_v = (addressable(t) if t.numel() else t for t in call[:5])
+        optional = [q if t is None else t for t in (call.cu_seqlens, call.cu_seqlens_k, call.seed)]
+        self.arguments = (
+            *(_heads(t if t.numel() else q) for t in (q, k, v, prefix_k, prefix_v)),
+            _term(call.mask, q), _term(call.bias, q), *optional,
+            q.shape[1], q.shape[2], k.shape[2], prefix_k.shape[2], call.sequences,
+            *call.reach, rng.half_threshold(call.dropout),
+            call.scale, call.softcap, 1 / (1 - call.dropout),
+        )  # fmt: skip
+
+    def spec(self, queries: int, keys: int) -> Spec:
+        call = self.call
+        size, length = call.q.shape[3], call.prefix_k.shape[2]
+        mask_adds = call.mask is not None and call.mask.dtype != torch.bool
+        return Spec(
+            D=size,
+            BD=block(size),
+            BQ=16 if call.q.shape[2] <= 16 else queries,  # decoding
+            BK=keys,
+            BL=min(block(length), keys) if length else 0,
+            LONG_PREFIX=length > keys,
+            GROUP=call.q.shape[1] // call.k.shape[1],
+            MASK=call.mask is not None,
+            MASK_ADDS=mask_adds,
+            MASK_PER_QUERY=call.mask is not None and _strides(call.mask)[2] != 0,
+            BIAS=call.bias is not None,
+            BANDED=call.causal or call.window > 0,
+            SOFTCAP=call.softcap > 0,
+            RAW=call.scale > 0 and not (call.softcap or mask_adds or call.bias is not None),
+            DROPOUT=call.seed is not None,
+            PACKED=call.cu_seqlens is not None,
+            PRECISION=precision(call.q.dtype),
+        )
+
+    def over_tiles(self, name: str, kernel: Any, *arguments: Any, of_keys: bool = False, **constants: bool) -> None:
+        """Run one program for each tile of queries, or of keys, in each head."""
+        call = self.call
+        batch, heads, length, size = (call.k if of_keys else call.q).shape
+
+        def run(tile: Tile) -> None:
+            spec = self.spec(tile.rows, tile.cols)
+            edge = spec.BK if of_keys else spec.BQ
+            tiles = length // edge + call.sequences if spec.PACKED else cdiv(length, edge)
+            kernel[(tiles * heads * batch,)](
+                *self.arguments, *arguments, S=spec, **constants, num_warps=tile.warps, num_stages=tile.stages
+            )
+
+        launch(name, size, call.q, run)
+
+    def prefix_grads(self, upstream: tuple[Any, ...], d_prefix_k: Tensor | None, d_prefix_v: Tensor | None) -> None:
+        call = self.call
+        prefixes, kv_heads, length, size = call.prefix_k.shape
+        heads = call.q.shape[1]
+
+        def run(tile: Tile) -> Tensor:
+            spec = self.spec(tile.rows, min(tile.cols, block(length)))
+            programs = cdiv(length, spec.BK) * heads
+            slots = min(call.sequences, cdiv(4 * processors(call.q.device), programs)) if prefixes == 1 else prefixes
+            parts = call.q.new_empty(2, slots, heads, length, size, dtype=torch.float32)
+            attention_prefix_grad[(programs * slots,)](
+                *self.arguments, *upstream, _heads(parts[0]), _heads(parts[1]), slots,
+                S=spec, WANT_K=d_prefix_k is not None, WANT_V=d_prefix_v is not None,
+                num_warps=tile.warps, num_stages=tile.stages,
+            )  # fmt: skip
+            return parts
+
+        parts = launch("attention_prefix_grad", size, call.q, run)
+        sums = parts.view(2, prefixes, -1, kv_heads, heads // kv_heads, length, size).sum((2, 4))
+        for grad, total in zip((d_prefix_k, d_prefix_v), sums, strict=True):
+            if grad is not None:
+                grad.copy_(total)
+
+
+def forward(call: Call, out: Tensor, lse: Tensor, gate: Tensor | None) -> None:
+    _Launcher(call).over_tiles("attention_forward", attention_forward, _heads(out), lse, gate)
+
+
+def backward(
+    call: Call, upstream: Upstream, d_q: Tensor | None, d_k: Tensor | None, d_v: Tensor | None,
+    d_prefix_k: Tensor | None, d_prefix_v: Tensor | None, d_bias: Tensor | None,
+) -> None:  # fmt: skip
+    launcher = _Launcher(call)
+    d_out, out = _heads(addressable(upstream.d_out)), _heads(addressable(upstream.out))
+    lse, delta = upstream.lse, torch.empty_like(upstream.lse)
+
+    bias_sums = None
+    if d_bias is not None:  # at full size no two atomics meet, and torch does the sum in a fixed order
+        exact = torch.are_deterministic_algorithms_enabled()
+        bias_sums = lse.new_zeros((*lse.shape, call.k.shape[2]) if exact else d_bias.shape)
+    launcher.over_tiles(
+        "attention_query_grad", attention_query_grad, d_out, lse, delta, out, upstream.gate, upstream.d_gate,
+        out if d_q is None else _heads(d_q), _term(bias_sums, lse),
+        WANT_Q=d_q is not None, WANT_BIAS=d_bias is not None,
+    )  # fmt: skip
+    if d_bias is not None and bias_sums is not None:
+        d_bias.copy_(bias_sums.sum_to_size(d_bias.shape))
+
+    if d_k is not None or d_v is not None:
+        launcher.over_tiles(
+            "attention_key_grad", attention_key_grad, d_out, lse, delta,
+            out if d_k is None else _heads(d_k), out if d_v is None else _heads(d_v),
+            of_keys=True, WANT_K=d_k is not None, WANT_V=d_v is not None,
+        )  # fmt: skip
+    if d_prefix_k is not None or d_prefix_v is not None:
+        prefix_delta = delta if upstream.d_gate is None else delta - upstream.d_gate
+        launcher.prefix_grads((d_out, lse, prefix_delta), d_prefix_k, d_prefix_v)

@@ -1,0 +1,78 @@
+"""Builds the C++ extension with ninja, once for each instruction set. Metadata is in pyproject.toml.
+
+PEFT_KERNELS_SANITIZE=1 builds under AddressSanitizer and UBSan.
+"""
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import ninja
+import pybind11
+from ninja import ninja_syntax
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+CSRC = Path("csrc")
+BINDINGS, THREADS = CSRC / "bindings.cpp", CSRC / "cpu" / "threads.cpp"
+KERNELS = sorted(set((CSRC / "cpu").glob("*.cpp")) - {THREADS})
+
+INSTRUCTION_SETS = {"portable": ""}
+if platform.machine().lower() in ("x86_64", "amd64"):
+    INSTRUCTION_SETS["avx2"] = "-mavx2 -mfma -mf16c"
+    INSTRUCTION_SETS["avx512"] = "-mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c"
+
+
+def compiles(compiler: list[str], *flags: str) -> bool:
+    command = [*compiler, "-std=c++17", *flags, "-x", "c++", "-", "-o", os.devnull]
+    try:
+        result = subprocess.run(command, input=b"#include <new>\nint main() {}", capture_output=True, check=False)
+    except OSError:
+        return False
+    return result.returncode == 0
+
+
+class NinjaBuild(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        compiler = shlex.split(os.environ.get("CXX", "c++"))
+        if not compiles(compiler):  # a missing compiler is no error; a failing build, below, is one
+            self.warn(f"{compiler[0]} is no working C++17 compiler: installing without the cpu backend")
+            return
+        common = ["-fopenmp"] if sys.platform == "linux" and compiles(compiler, "-fopenmp") else ["-pthread"]
+        optimise = "-O3"
+        if os.environ.get("PEFT_KERNELS_SANITIZE") == "1":
+            common += ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1"]
+            optimise = "-O1"
+        flags = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-Wall", "-Wextra", optimise]
+        includes = shlex.join([f"-I{pybind11.get_include()}", f"-I{sysconfig.get_paths()['include']}"])
+        units = [(BINDINGS, "shared", f"{includes} -O1"), (THREADS, "shared", "")]
+        for name, machine in INSTRUCTION_SETS.items():
+            units += [(source, name, f"-DPK_ISA={name} {machine}") for source in KERNELS]
+
+        folder = Path(self.build_temp)
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / "build.ninja").open("w") as file:
+            writer = ninja_syntax.Writer(file)
+            compile_ = shlex.join([*compiler, *flags, *common, *shlex.split(os.environ.get("CXXFLAGS", ""))])
+            writer.rule("compile", f"{compile_} $own -MMD -MF $out.d -c $in -o $out", depfile="$out.d", deps="gcc")
+            lazy = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
+            link = shlex.join([*compiler, "-shared", *common, *lazy, *shlex.split(os.environ.get("LDFLAGS", ""))])
+            writer.rule("link", f"{link} $in -o $out")
+            objects = [f"{name}/{source.stem}.o" for source, name, _ in units]
+            for target, (source, _, own) in zip(objects, units, strict=True):
+                writer.build(target, "compile", str(source.resolve()), variables={"own": own})
+            writer.build("extension.so", "link", objects)
+        subprocess.run([shutil.which("ninja") or Path(ninja.BIN_DIR) / "ninja", "-C", folder], check=True)
+
+        target = Path(self.get_ext_fullpath(ext.name))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy2(folder / "extension.so", target)
+
+
+sources = sorted(str(path) for path in CSRC.rglob("*") if path.suffix in (".cpp", ".h"))
+setup(ext_modules=[Extension("peft_kernels._C", sources, optional=True)], cmdclass={"build_ext": NinjaBuild})
