@@ -46,9 +46,10 @@ class Backward : AttentionTask {
 
  private:
   void prepare(Tile all) {
+    if (g.d_q.data) pack(keys_of(all), all.count, a.D, k_.from(all.column, 0));
+    if (decoding) return;
     pack_transposed(keys_of(all), all.count, a.D, k_t_.from(0, all.column));
     pack_transposed(values_of(all), all.count, a.D, v_t_.from(0, all.column));
-    if (g.d_q.data) pack(keys_of(all), all.count, a.D, k_.from(all.column, 0));
   }
 
   void clear(Tile all) {
@@ -83,9 +84,9 @@ class Backward : AttentionTask {
     const bool want_bias = !tile.on_prefix && g.d_bias.data, want_scores = want_k || want_bias || g.d_q.data;
     if (!want_scores && !want_v) return;
 
-    multiply(rows, n, a.D, q, k_t_.from(0, tile.column), s);
+    multiply_by_tile(q, tile, keys_of(tile), k_t_, s);
     if (want_scores)
-      multiply(rows, n, a.D, d_out_, v_t_.from(0, tile.column), d_s_);
+      multiply_by_tile(d_out_, tile, values_of(tile), v_t_, d_s_);
     else
       fill_zero(d_s_, rows, n);
     for (Index i = 0; i < rows; ++i) {

@@ -9,9 +9,8 @@ class Forward : AttentionTask {
  public:
   explicit Forward(const Attention& call)
       : AttentionTask(call, 256),
-        decoding_(a.Sq * group <= FEW_ROWS * (a.cu_q ? a.sequences : 1)),
-        k_memory_(decoding_ ? 0 : columns * a.D),
-        v_memory_((decoding_ ? BK : columns) * Dw),
+        k_memory_(columns * a.D),
+        v_memory_((decoding ? BK : columns) * Dw),
         acc_memory_(BQ * stride),
         k_t_(Panels::packed(k_memory_, a.D)),
         v_(Panels::packed(v_memory_, columns)),
@@ -21,8 +20,8 @@ class Forward : AttentionTask {
     start(task);
     for (Index n = chunk; n < a.sequences; n += a.chunks) {
       enter(n);
-      if (!decoding_ && prefix_is_new()) prepare(whole(true));
-      if (!decoding_) prepare(whole(false));
+      if (!decoding && prefix_is_new()) prepare(whole(true));
+      if (!decoding) prepare(whole(false));
       for_each_block([&] { block(); });
     }
   }
@@ -51,10 +50,7 @@ class Forward : AttentionTask {
   }
 
   void attend(Tile tile) {
-    if (decoding_)
-      multiply_unpacked(rows, tile.count, a.D, q, keys_of(tile), s);
-    else
-      multiply(rows, tile.count, a.D, q, k_t_.from(0, tile.column), s);
+    multiply_by_tile(q, tile, keys_of(tile), k_t_, s);
 
     // Each step is a loop of its own over the rows, so that one row's latency hides behind the next rows'.
     alignas(64) float decay[BQ];
@@ -71,7 +67,7 @@ class Forward : AttentionTask {
     }
 
     const Panels values =
-        decoding_ ? as_floats(values_of(tile), tile.count, a.D, {v_memory_, Dw}) : v_.from(tile.column, 0);
+        decoding ? as_floats(values_of(tile), tile.count, a.D, {v_memory_, Dw}) : v_.from(tile.column, 0);
     multiply(rows, a.D, tile.count, s, values, acc_, {acc_});
   }
 
@@ -99,7 +95,6 @@ class Forward : AttentionTask {
     return sum(total);
   }
 
-  const bool decoding_;  // so few queries that keys and values are read where they lie
   Buffer k_memory_, v_memory_, acc_memory_;
   const Panels k_t_;  // [D, columns]
   const Panels v_;    // [columns, D]

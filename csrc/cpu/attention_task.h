@@ -65,6 +65,7 @@ class AttentionTask {
         Lw(round_up(a.L, W)),
         columns(Lw + round_up(longest_keys(a), W)),
         stride(a.D <= 64 ? Dw : spread_stride(Dw)),
+        decoding(a.Sq * group <= FEW_ROWS * (a.cu_q ? a.sequences : 1)),
         q_memory_(BQ * stride),
         s_memory_(BQ * spread_stride(BK)),
         column_keys_(a.dropout.on ? group * columns : 0),
@@ -125,6 +126,12 @@ class AttentionTask {
   Rows row_of(const Tensor& t, const Query& query) const { return rows_of(t, batch, query.head, query.position); }
   bool prefix_is_new() const { return sequence == chunk || a.prefix_k.batch || a.prefix_v.batch; }
 
+  // to = from times the transpose of a tile's keys or values, which are `packed` unless decoding.
+  void multiply_by_tile(Matrix from, Tile tile, Rows unpacked, Panels packed, Matrix to) const {
+    if (decoding) return multiply_unpacked(rows, tile.count, a.D, from, unpacked, to);
+    multiply(rows, tile.count, a.D, from, packed.from(0, tile.column), to);
+  }
+
   // Turns row i of `s` into base-2 scores, -inf where hidden. `slope` gets the soft cap's, if wanted.
   PK_INLINE void finish_scores(Index i, Tile tile, float* slope = nullptr) const {
     const Query& query = queries[i];
@@ -144,6 +151,7 @@ class AttentionTask {
 
   const Attention& a;
   const Index BK, group, Dw, Lw, columns, stride;
+  const bool decoding;  // so few queries that keys and values are read where they lie
   Index chunk = 0, kv_head = 0, split = 0;                                // the task
   Index sequence = 0, batch = 0, q_start = 0, q_len = 0, k_start = 0, k_len = 0;  // its current sequence
   Index rows = 0;                                                         // the current block

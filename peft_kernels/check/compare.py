@@ -1,8 +1,11 @@
 """The tolerance rule, which is FlashAttention's.
 
 Against float64, an output may have twice the error of plain PyTorch in the same dtype, and a gradient
-three times. Errors are the largest absolute difference. Plain PyTorch's counts as at least one unit in
-the last place of the largest value, since on a small tensor it can be exact by luck.
+three times. Errors are the largest absolute difference.
+
+Plain PyTorch can be lucky on a small tensor, so its error counts as at least one rounding of the largest
+value. Float32 has no wider type to sum in, so there the order of a sum shows, and the floor is four
+roundings; with one, PyTorch's own fused attention breaks the rule on several random inputs in a hundred.
 """
 
 from collections.abc import Callable
@@ -14,6 +17,7 @@ from torch import Tensor
 from peft_kernels.check.problems import Inputs, Problem
 
 OUTPUT_FACTOR, GRADIENT_FACTOR = 2, 3
+SUMMING_ERROR = 4 * torch.finfo(torch.float32).eps
 
 Run = Callable[[Inputs, str], dict[str, Tensor]]
 
@@ -66,9 +70,9 @@ def compare_run(run: Run, inputs: Inputs, backend: str) -> list[Verdict]:
         alike = ours[name].shape == plain[name].shape and ours[name].dtype == plain[name].dtype
         error = _largest(ours[name].double() - truth) if alike else float("inf")
         plain_error = _largest(plain[name].double() - truth)
-        last_place = torch.finfo(dtype).eps * (_largest(truth) or 1.0)
+        floor = max(torch.finfo(dtype).eps, SUMMING_ERROR) * (_largest(truth) or 1.0)
         factor = GRADIENT_FACTOR if name.startswith("d_") else OUTPUT_FACTOR
-        verdicts.append(Verdict(name, error, plain_error, factor * max(plain_error, last_place)))
+        verdicts.append(Verdict(name, error, plain_error, factor * max(plain_error, floor)))
     return verdicts
 
 

@@ -43,7 +43,7 @@ def _block(
     stride = tl.cast(m.stride, tl.int32) // UNIT * UNIT
     o_row, o_col = tl.arange(0, BM)[:, None], tl.arange(0, BN)[None, :]
     m_block = row + o_row < rows
-    if COLS % BN != 0:
+    if tl.constexpr(COLS) % BN != 0:
         m_block = m_block & (col + o_col < COLS)
     return m.ptr + (tl.cast(row, tl.int64) * stride + col) + (o_row * stride + o_col), m_block
 
@@ -77,7 +77,7 @@ def product(
     N: tl.constexpr, K: tl.constexpr, BN: tl.constexpr, S: tl.constexpr, TRANSPOSED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The [BM, BN] block at (row, col) of a [M, K] times w [K, N], or times the transpose of w [N, K]."""
-    b_acc = tl.zeros((S.BM, BN), tl.float32)
+    b_acc = tl.full([S.BM, BN], 0, tl.float32)
     for k in range(0, K, S.BK):
         b_a = load(a, row, k, M, K, S.BM, S.BK).to(w.ptr.dtype.element_ty)
         b_w = tl.trans(load(w, col, k, N, K, BN, S.BK)) if TRANSPOSED else load(w, k, col, K, N, S.BK, BN)

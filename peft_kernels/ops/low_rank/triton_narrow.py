@@ -41,8 +41,8 @@ def low_rank_up_grad(
     band, slot = tl.program_id(0), tl.program_id(1)
     col = band * S.BN
     b_up = load(up, col, 0, S.OUT, S.RW, S.BN, S.BR)
-    b_d_up = tl.zeros((S.BN, S.BR), tl.float32)
-    b_d_bias = tl.zeros((S.BN, 16), tl.float32)
+    b_d_up = tl.full([S.BN, S.BR], 0, tl.float32)
+    b_d_bias = tl.full([S.BN, 16], 0, tl.float32)
     for row in range(slot * S.BM, M, tl.num_programs(1) * S.BM):
         b_dy = load(d_out, row, col, M, S.OUT, S.BM, S.BN).to(b_up.dtype)
         if p_dh_parts is not None:
@@ -51,7 +51,7 @@ def low_rank_up_grad(
             b_h = load(hidden, row, 0, M, S.RW, S.BM, S.BR)
             b_d_up = tl.dot(tl.trans(b_dy), b_h, b_d_up, input_precision=S.PRECISION)
         if p_up_bias_parts is not None:  # a product with ones: the tensor cores are idle, and need no shuffles
-            b_ones = tl.full((S.BM, 16), 1, tl.float32).to(b_dy.dtype)
+            b_ones = tl.full([S.BM, 16], 1, tl.float32).to(b_dy.dtype)
             b_d_bias = tl.dot(tl.trans(b_dy), b_ones, b_d_bias, input_precision=S.PRECISION)
     if p_up_parts is not None:
         store(_part(p_up_parts, slot, S.OUT, S.R), col, 0, S.OUT, S.R, b_d_up)
@@ -70,10 +70,10 @@ def low_rank_down_grad(
     band, slot = tl.program_id(0), tl.program_id(1)
     col = band * S.BN
     b_down = load(down, 0, col, S.R, S.IN, S.BR, S.BN)
-    b_d_down = tl.zeros((S.BN, S.BR), tl.float32)
-    b_d_bias = tl.zeros((S.BM, S.BR), tl.float32)
+    b_d_down = tl.full([S.BN, S.BR], 0, tl.float32)
+    b_d_bias = tl.full([S.BM, S.BR], 0, tl.float32)
     for row in range(slot * S.BM, M, tl.num_programs(1) * S.BM):
-        b_dh = tl.zeros((S.BM, S.BR), tl.float32)
+        b_dh = tl.full([S.BM, S.BR], 0, tl.float32)
         for part in tl.static_range(PARTS):
             b_dh += load(_part(p_dh_parts, part, M, S.RW), row, 0, M, S.RW, S.BM, S.BR)
         b_dz = activate_backward(b_dh * scale, row, 0, M, hidden, preact, p_seed, half_threshold, rescale, S)
@@ -90,8 +90,9 @@ def low_rank_down_grad(
     if p_down_parts is not None:
         store(_part(p_down_parts, slot, S.R, S.IN), 0, col, S.R, S.IN, tl.trans(b_d_down))
     if p_down_bias_parts is not None:
-        o_r = tl.arange(0, S.BR)
-        tl.store(p_down_bias_parts + slot * S.R + o_r, tl.sum(b_d_bias, 0), mask=(o_r < S.R) & (band == 0))
+        if band == 0:
+            o_r = tl.arange(0, S.BR)
+            tl.store(p_down_bias_parts + slot * S.R + o_r, tl.sum(b_d_bias, 0), mask=o_r < S.R)
 
 
 @triton.jit
@@ -101,7 +102,7 @@ def _sum_slots(
     if p_total is not None:
         col = tl.program_id(0) * BLOCK
         if col < SIZE:
-            b_total = tl.zeros((64, BLOCK), tl.float32)
+            b_total = tl.full([64, BLOCK], 0, tl.float32)
             for slot in range(0, slots, 64):
                 b_total += load(Matrix(p_parts, SIZE), slot, col, slots, SIZE, 64, BLOCK)
             o_col = col + tl.arange(0, BLOCK)

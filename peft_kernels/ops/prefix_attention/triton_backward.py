@@ -103,7 +103,7 @@ def attention_query_grad(
         own_d_bias = term_of(d_bias, place, head)
         kv_head = head // S.GROUP
         o_q = o_row[:, None]
-        b_dq = tl.zeros((S.BQ, S.BD), tl.float32)
+        b_dq = tl.full([S.BQ, S.BD], 0, tl.float32)
 
         if S.BL > 0 and WANT_Q:
             keys, values = rows_of(prefix_k, sequence, kv_head, 0, L, S), rows_of(prefix_v, sequence, kv_head, 0, L, S)
@@ -201,8 +201,8 @@ def attention_key_grad(
     o_k = (first + tl.arange(0, S.BK))[:, None]
     b_k = load_rows(rows_of(k, place.batch, kv_head, place.k_start, place.k_len, S), first, S.BK, S, False)
     b_v = load_rows(rows_of(v, place.batch, kv_head, place.k_start, place.k_len, S), first, S.BK, S, False)
-    b_dk = tl.zeros((S.BK, S.BD), tl.float32)
-    b_dv = tl.zeros((S.BK, S.BD), tl.float32)
+    b_dk = tl.full([S.BK, S.BD], 0, tl.float32)
+    b_dv = tl.full([S.BK, S.BD], 0, tl.float32)
     for member in range(S.GROUP):
         head = kv_head * S.GROUP + member
         rules = Rules(place, term_of(mask, place, head), term_of(bias, place, head), behind, ahead, scale, softcap)
@@ -243,8 +243,8 @@ def attention_prefix_grad(
     o_k = (first + tl.arange(0, S.BK))[:, None]
     b_k = load_rows(rows_of(prefix_k, slot, head // S.GROUP, 0, L, S), first, S.BK, S, False)
     b_v = load_rows(rows_of(prefix_v, slot, head // S.GROUP, 0, L, S), first, S.BK, S, False)
-    b_dk = tl.zeros((S.BK, S.BD), tl.float32)
-    b_dv = tl.zeros((S.BK, S.BD), tl.float32)
+    b_dk = tl.full([S.BK, S.BD], 0, tl.float32)
+    b_dv = tl.full([S.BK, S.BD], 0, tl.float32)
     for n in range(tl.cdiv(sequences - slot, slots)):
         place = locate(slot + n * slots, p_cu_q, p_cu_k, Sq, Sk, S)
         rules = Rules(place, mask, bias, behind, ahead, scale, softcap)

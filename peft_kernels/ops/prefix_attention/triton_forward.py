@@ -57,9 +57,9 @@ def attention_forward(
     o_row = first + tl.arange(0, S.BQ)
     o_q = o_row[:, None]
     b_q = load_rows(rows_of(q, place.batch, head, place.q_start, place.q_len, S), first, S.BQ, S, False)
-    b_acc = tl.zeros((S.BQ, S.BD), tl.float32)
-    b_max = tl.full((S.BQ,), -1e30, tl.float32)  # finite, so that a tile of hidden keys gives 0 and not NaN
-    b_sum = tl.zeros((S.BQ,), tl.float32)
+    b_acc = tl.full([S.BQ, S.BD], 0, tl.float32)
+    b_max = tl.full([S.BQ], -1e30, tl.float32)  # finite, so that a tile of hidden keys gives 0 and not NaN
+    b_sum = tl.full([S.BQ], 0, tl.float32)
 
     if S.BL > 0:
         keys, values = rows_of(prefix_k, sequence, kv_head, 0, L, S), rows_of(prefix_v, sequence, kv_head, 0, L, S)
