@@ -46,9 +46,10 @@ def evaluate(run: Run, inputs: Inputs, backend: str, dtype: torch.dtype) -> dict
         torch.manual_seed(0)
         outputs = run(inputs, backend)
     generator = torch.Generator().manual_seed(1)
-    incoming = [torch.randn(out.shape, generator=generator).to(dtype).to(out) for out in outputs.values()]
+    incoming = {out: torch.randn(out.shape, generator=generator).to(dtype).to(out) for out in outputs.values()}
+    roots = [out for out in incoming if out.requires_grad]
     leaves = {f"d_{name}": tensor for name, tensor in inputs.items() if tensor.requires_grad}
-    grads = torch.autograd.grad(list(outputs.values()), list(leaves.values()), incoming) if leaves else ()
+    grads = torch.autograd.grad(roots, list(leaves.values()), [incoming[out] for out in roots]) if leaves else ()
     return {name: tensor.detach() for name, tensor in outputs.items()} | dict(zip(leaves, grads, strict=True))
 
 

@@ -1,0 +1,5 @@
+import sys
+
+from peft_kernels.cli import main
+
+sys.exit(main())

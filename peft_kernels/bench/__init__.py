@@ -1,0 +1,1 @@
+"""Timing each op beside its peers and its physical limit."""

@@ -1,0 +1,43 @@
+"""The physical limit: an op's necessary arithmetic and bytes, at the rates that this machine reaches."""
+
+from dataclasses import dataclass
+
+import torch
+
+from peft_kernels.bench.timing import interleave
+from peft_kernels.check.problems import Attention, Inputs, Problem
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    flops: float  # a second, of the vendor's large matrix product
+    bandwidth: float  # bytes read and written a second by a large copy
+
+    def seconds(self, flops: float, moved: float, device: torch.device) -> float:
+        # A CPU's cache holds the benchmarks' tensors, so memory sets no floor there.
+        return max(flops / self.flops, 0 if device.type == "cpu" else moved / self.bandwidth)
+
+
+def measure_ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
+    on_cpu = device.type == "cpu"
+    size = 1536 if on_cpu else 8192
+    a, b, c = torch.randn(3, size, size, device=device, dtype=torch.float32 if on_cpu else dtype)  # we sum in float32
+    source, target = torch.ones(2, 1 << (25 if on_cpu else 28), device=device)
+    times = interleave({"mm": lambda: torch.mm(a, b, out=c), "copy": lambda: target.copy_(source)}, device, 7)
+    return Ceilings(2 * size**3 / min(times["mm"]), 2 * source.nbytes / min(times["copy"]))
+
+
+def necessary_flops(problem: Problem, inputs: Inputs) -> float:
+    """Forward and backward: seven products for attention, over visible keys, and six for a bottleneck."""
+    if not isinstance(problem, Attention):
+        return 3 * 2 * problem.rows * (inputs["down"].numel() + inputs["up"].numel())
+    batch, heads, _, queries, keys = problem.sizes
+    seen = (keys + 1) / 2 if problem.causal else keys * (inputs["mask"].float().mean().item() if problem.mask else 1)
+    return 7 * 2 * batch * heads * queries * (seen + problem.prefix) * problem.size
+
+
+def necessary_bytes(problem: Problem, inputs: Inputs) -> float:
+    """Each wide tensor once for each pass that needs it."""
+    if isinstance(problem, Attention):  # q and out twice, d_out, d_q; k and v twice, and their gradients
+        return 6 * inputs["q"].nbytes + 6 * inputs["k"].nbytes
+    return 3 * inputs["x"].nbytes + 3 * inputs["residual"].nbytes  # x twice, d_x; residual, out, d_out

@@ -1,0 +1,66 @@
+"""One benchmark's run: every contender forward and backward, side by side."""
+
+import statistics
+import warnings
+from typing import Any
+
+import torch
+
+from peft_kernels.bench import limits, peers, timing
+from peft_kernels.bench.cases import Benchmark
+from peft_kernels.check.problems import Inputs
+
+
+def training_step(forward: peers.Forward, inputs: Inputs) -> timing.Step:
+    """Forward, and backward to every input that takes a gradient. It has been run once on return."""
+    leaves = [tensor for tensor in inputs.values() if tensor.requires_grad]
+    incoming = torch.randn_like(inputs["q"] if "q" in inputs else inputs["residual"]).detach()
+
+    def step() -> object:
+        return torch.autograd.grad(forward(inputs), leaves, incoming, allow_unused=True)
+
+    step()
+    return step
+
+
+def run(
+    benchmark: Benchmark, device: torch.device, dtype: torch.dtype, ceilings: limits.Ceilings,
+    backend: str | None = None, rounds: int = 15, compiled: bool = True,
+) -> dict[str, Any]:  # fmt: skip
+    problem = benchmark.problem
+    inputs = problem.inputs(device, dtype)
+    forwards = peers.contenders(problem, device, backend, compiled)
+    steps, unavailable = {}, {}
+    for name, forward in forwards.items():
+        try:
+            with warnings.catch_warnings(action="ignore" if name != peers.OURS else None):
+                steps[name] = training_step(forward, inputs)
+        except RuntimeError as error:
+            if "No available kernel" not in str(error):  # an SDPA backend that does not take this call
+                raise
+            unavailable[name] = str(error)
+
+    results: dict[str, dict[str, float]] = {}
+    for name, seconds in timing.interleave(steps, device, rounds).items():
+        with timing.saved_for_backward() as saved:
+            forwards[name](inputs)
+        low, median, high = (1e3 * t for t in statistics.quantiles(seconds * (2 if rounds == 1 else 1), n=4))
+        results[name] = {"ms": median, "ms_q1": low, "ms_q3": high, "saved_bytes": sum(saved.values())}
+        results[name]["peak_bytes"] = timing.peak_bytes(steps[name], device)
+        if device.type == "cuda":
+            results[name]["wall_ms"] = 1e3 * min(timing.wall_seconds(steps[name], device, 20) for _ in range(3))
+
+    rivals = [name for name in results if name != peers.OURS and not name.startswith(peers.NO_PREFIX)]
+    fastest = min(rivals, key=lambda name: results[name]["ms"])
+    flops, moved = limits.necessary_flops(problem, inputs), limits.necessary_bytes(problem, inputs)
+    return {
+        "name": benchmark.name,
+        "contenders": results,
+        "unavailable": unavailable,
+        "fastest_peer": fastest,
+        "speedup": results[fastest]["ms"] / results[peers.OURS]["ms"],
+        "target": benchmark.target,
+        "flops": flops,
+        "bytes": moved,
+        "limit_ms": 1e3 * ceilings.seconds(flops, moved, device),
+    }

@@ -1,0 +1,84 @@
+"""Measuring time and memory."""
+
+import functools
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+Step = Callable[[], object]
+
+
+def wall_seconds(step: Step, device: torch.device, repeats: int = 1) -> float:
+    """Of one call in a run of them, the host's share included."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    start = time.perf_counter()
+    for _ in range(repeats):
+        step()
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return (time.perf_counter() - start) / repeats
+
+
+@functools.cache
+def _cache_filler(device: torch.device) -> Tensor:
+    return torch.zeros(1 << 26, dtype=torch.int32, device=device)
+
+
+def gpu_seconds(step: Step, device: torch.device) -> float:
+    """The GPU's own time from a cold cache. It is held back until the host has queued the whole step,
+    as it would be in a deep model."""
+    with torch.cuda.device(device):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        torch.cuda._sleep(4_000_000)
+        _cache_filler(device).max()
+        start.record()
+        step()
+        end.record()
+        end.synchronize()
+    return start.elapsed_time(end) / 1e3
+
+
+def interleave(steps: Mapping[str, Step], device: torch.device, rounds: int) -> dict[str, list[float]]:
+    """Time the steps in turn, round after round, so that a machine's drift touches them all alike."""
+    measure = gpu_seconds if device.type == "cuda" else wall_seconds
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in range(rounds):
+        for name, step in steps.items():
+            step()  # the allocator and the caches are then as this step leaves them, not as its rival does
+            times[name].append(measure(step, device))
+    return times
+
+
+@contextmanager
+def saved_for_backward() -> Iterator[dict[int, int]]:
+    """Collects the bytes of each storage that autograd keeps, by its address."""
+    storages: dict[int, int] = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        yield storages
+
+
+def peak_bytes(step: Step, device: torch.device) -> int:
+    """The most that torch's allocator holds during a step, beyond what it held before."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        step()
+        return torch.cuda.max_memory_allocated(device) - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        step()
+    assert profile.kineto_results is not None
+    held = peak = 0
+    for event in sorted(profile.kineto_results.events(), key=lambda event: event.start_ns()):
+        if event.name() == "[memory]":
+            held += event.nbytes()
+            peak = max(peak, held)
+    return peak

@@ -1,0 +1,57 @@
+"""`peft-kernels bench`: our ops beside eager PyTorch, `torch.compile` and the limit."""
+
+import argparse
+import dataclasses
+import os
+from typing import Any
+
+from peft_kernels.bench import cases, limits, ops, peers
+from peft_kernels.cli import common
+
+
+def register(commands: Any) -> None:
+    subjects = commands.add_parser("bench", help="time the kernels").add_subparsers(required=True, metavar="SUBJECT")
+    parser = subjects.add_parser("ops", help="each op, forward and backward, beside its peers and its limit")
+    common.add_shared_options(parser)
+    parser.add_argument("--suite", choices=cases.SUITES, help="the shapes; default: by the device")
+    parser.add_argument("--dtype", choices=common.DTYPES, help="default: float32 on a CPU, bfloat16 on a GPU")
+    parser.add_argument("--rounds", type=common.positive, default=15, help="timings of each contender; default: 15")
+    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which is slow to start")
+    parser.set_defaults(run=run)
+
+
+def _row(result: dict[str, Any]) -> list[str]:
+    contenders = result["contenders"]
+    ours, peer = contenders[peers.OURS], contenders[result["fastest_peer"]]
+    eager = min(measured["ms"] for name, measured in contenders.items() if name.startswith("eager"))
+    times = (ours["ms"], eager, contenders.get("compiled", {}).get("ms"), result["limit_ms"])
+    return [
+        result["name"],
+        *("-" if ms is None else f"{ms:.3g}" if ms < 100 else f"{ms:.0f}" for ms in times),
+        f"{result['speedup']:.2f}×",
+        f"{result['target']:g}×" + ("" if result["speedup"] >= result["target"] else " missed"),
+        *(f"{ours[key] / 2**20:.0f} / {peer[key] / 2**20:.0f}" for key in ("saved_bytes", "peak_bytes")),
+    ]
+
+
+def run(args: argparse.Namespace) -> int:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler that counts memory prints as it starts and stops
+    backend = common.resolve_backend(args)
+    dtype = common.DTYPES[args.dtype] if args.dtype else cases.default_dtype(args.device)
+    suite = cases.SUITES[args.suite or cases.default_suite(args.device)]
+    chosen = common.matching(((benchmark.name, benchmark) for benchmark in suite), args.filter)
+
+    ceilings = limits.measure_ceilings(args.device, dtype)
+    results = [
+        ops.run(benchmark, args.device, dtype, ceilings, backend, args.rounds, compiled=not args.no_compile)
+        for benchmark in common.track(chosen, "Timing")
+    ]
+
+    machine = common.describe_machine(args.device, backend) | {"dtype": str(dtype).removeprefix("torch.")}
+    header = ["forward and backward", "ours", "eager", "compiled", "limit", "speed-up", "target", "saved", "peak"]
+    common.print_table(machine, header, map(_row, results))
+    print(f"Median milliseconds of {args.rounds} rounds. Memory is in MiB, ours / the fastest peer's.")
+    print(f"Ceilings: {ceilings.flops / 1e9:,.0f} GFLOP/s, {ceilings.bandwidth / 1e9:,.0f} GB/s.")
+    measured = {"ceilings": dataclasses.asdict(ceilings), "rounds": args.rounds, "results": results}
+    common.write_json(args.json, {"machine": machine, **measured})
+    return 0

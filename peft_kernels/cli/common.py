@@ -1,0 +1,118 @@
+"""Options and output that the commands share."""
+
+import argparse
+import importlib
+import json
+import os
+import platform
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from rich import box, progress
+from rich.console import Console
+from rich.table import Table
+
+from peft_kernels.backends import choice, native
+
+DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in choice.KERNEL_DTYPES}
+
+Item = TypeVar("Item")
+
+
+class UsageError(Exception):
+    """The command cannot do what its arguments ask."""
+
+
+def _device(text: str) -> torch.device:
+    try:
+        return torch.empty(0, device=text).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise argparse.ArgumentTypeError(f"cannot use {text!r}: {str(error).splitlines()[0]}") from error
+
+
+def _output_file(text: str) -> Path:
+    path = Path(text)
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise argparse.ArgumentTypeError(f"cannot write {text!r}: name a file in a folder that exists")
+    return path
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def add_shared_options(parser: argparse.ArgumentParser) -> None:
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", type=_device, default=default, help="default: %(default)s")
+    parser.add_argument("--backend", choices=choice.BACKENDS, help=f"default: ${choice.ENVIRONMENT_VARIABLE}, or auto")
+    parser.add_argument("--filter", default="", metavar="TEXT", help="only the cases whose name contains TEXT")
+    parser.add_argument("--json", type=_output_file, metavar="FILE", help="also write the full results here")
+
+
+def resolve_backend(args: argparse.Namespace) -> str:
+    """The backend that will run. Landing on the reference unasked is an error: it would only meet itself."""
+    try:
+        chosen = choice.choose(choice.requested_backend(args.backend), args.device, torch.float32)
+        if chosen.backend == "cpu":
+            native.instruction_set()
+    except ValueError as error:  # an environment variable's value
+        raise UsageError(str(error)) from error
+    if chosen.reason is not None:
+        raise UsageError(f"no kernel can run: {chosen.reason}")
+    return chosen.backend
+
+
+def matching(named: Iterable[tuple[str, Item]], text: str) -> list[Item]:
+    items = [item for name, item in named if text in name]
+    if not items:
+        raise UsageError(f"no case's name contains {text!r}")
+    return items
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return found[1] if found else platform.machine()
+
+
+def describe_machine(device: torch.device, backend: str) -> dict[str, Any]:
+    described: dict[str, Any] = {"backend": backend, "torch": torch.__version__}
+    if device.type == "cuda":
+        described["device"] = torch.cuda.get_device_name(device)
+    else:
+        described |= {"device": _processor() if device.type == "cpu" else str(device), "threads": torch.get_num_threads()}
+    if backend == "cpu":
+        described["instruction_set"] = native.instruction_set()
+    if backend == "triton":
+        described["triton"] = importlib.import_module("triton").__version__
+    return described
+
+
+def track(items: Sequence[Item], description: str) -> Iterable[Item]:
+    """A progress bar that draws only between items, so that no thread of its own disturbs a timing."""
+    console = Console(stderr=True)
+    return progress.track(
+        items, description, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
+    )
+
+
+def print_table(machine: dict[str, Any], header: Sequence[str], rows: Iterable[Sequence[str]], text: int = 1) -> None:
+    """The first `text` columns hold words, and the rest numbers."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for index, title in enumerate(header):
+        table.add_column(title, justify="left" if index < text else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    print(", ".join(f"{key}: {value}" for key, value in machine.items()))
+    Console(width=None if sys.stdout.isatty() else 200, highlight=False, markup=False).print(table)
+
+
+def write_json(path: Path | None, content: dict[str, Any]) -> None:
+    if path is not None:
+        path.write_text(json.dumps({"format": 1, **content}, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")

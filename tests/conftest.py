@@ -1,0 +1,113 @@
+"""`target` runs a test on every kernel backend that this process has, and fails it if no kernel ran.
+
+Under TRITON_INTERPRET=1 that is Triton on CPU tensors. Otherwise it is the cpu backend on each of the
+machine's instruction sets, and Triton on the GPU where there is one.
+"""
+
+import os
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import peft_kernels as pk
+from peft_kernels.backends import native
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+if INTERPRETED:
+    from harness import interpreter
+
+    interpreter.install()
+    TARGETS = ["interpreter"]
+else:
+    TARGETS = [*native.instruction_sets(), *(["gpu"] if torch.cuda.is_available() else [])]
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    torch.set_num_threads(1)
+
+
+@dataclass
+class Target:
+    name: str
+    backend: str
+    device: torch.device
+    launched: list = field(default_factory=list)  # the kernels' names
+
+    def randn(self, *shape, dtype=torch.float32):
+        return torch.randn(shape, device=self.device, dtype=dtype, requires_grad=True)
+
+
+def _watch_extension(target, monkeypatch):
+    monkeypatch.setenv(native.ISA_VARIABLE, target.name)
+    for name in ("attention_forward", "attention_backward", "low_rank_forward", "low_rank_backward"):
+
+        def kernel(instruction_set, *args, name=name, original=getattr(native.extension(), name)):  # noqa: B008
+            assert instruction_set == target.name
+            target.launched.append(name)
+            original(instruction_set, *args)
+
+        monkeypatch.setattr(native.extension(), name, kernel)
+
+
+def _watch_triton(target, monkeypatch):
+    from triton.runtime.jit import KernelInterface
+
+    def launch(kernel, grid, original=KernelInterface.__getitem__):
+        target.launched.append(kernel.__name__)
+        return original(kernel, grid)
+
+    monkeypatch.setattr(KernelInterface, "__getitem__", launch)
+
+
+@pytest.fixture(params=TARGETS)
+def target(request, monkeypatch):
+    backend = "triton" if request.param in ("interpreter", "gpu") else "cpu"
+    target = Target(request.param, backend, torch.device("cuda:0" if request.param == "gpu" else "cpu"))
+    (_watch_triton if backend == "triton" else _watch_extension)(target, monkeypatch)
+    with pk.use_backend(backend):
+        yield target
+    assert target.launched or request.node.get_closest_marker("may_launch_nothing"), "no kernel ran"
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def poisoned_memory(monkeypatch):
+    """New tensors start as NaN, so an element that no kernel writes cannot pass by luck."""
+
+    def poison(allocate):
+        def allocate_nan(*args, **kwargs):
+            tensor = allocate(*args, **kwargs)
+            return tensor.fill_(float("nan")) if tensor.is_floating_point() else tensor
+
+        return allocate_nan
+
+    for owner, name in ((torch.Tensor, "new_empty"), (torch.Tensor, "new_empty_strided"), (torch, "empty_like")):
+        monkeypatch.setattr(owner, name, poison(getattr(owner, name)))
+
+
+@pytest.fixture
+def threads():
+    """`threads(n)` sets torch's thread count for one test."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test marked `on(...)` is for those targets alone; "cpu" stands for the best instruction set."""
+
+    def wanted(item):
+        marker, name = item.get_closest_marker("on"), getattr(item, "callspec", None) and item.callspec.params.get("target")
+        return marker is None or name in marker.args or ("cpu" in marker.args and name == native.instruction_sets()[0])
+
+    items[:] = filter(wanted, items)

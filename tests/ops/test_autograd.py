@@ -1,0 +1,197 @@
+"""How the ops live with autograd, autocast, checkpointing and the compiler."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from harness.judge import assert_passes, name_of
+from torch.utils.checkpoint import checkpoint
+
+import peft_kernels as pk
+from peft_kernels.backends import rng
+from peft_kernels.bench.timing import saved_for_backward
+from peft_kernels.check.compare import evaluate
+from peft_kernels.check.problems import Attention, LowRank
+from peft_kernels.ops.low_rank import library as low_rank_library
+from peft_kernels.ops.prefix_attention import library as attention_library
+
+ATTENTION = Attention("", queries=20, size=16, mask="right", bias="hqk", dropout=0.2, return_gate=True)
+LOW_RANK = LowRank("", rows=20, width=32, activation="gelu", dropout=0.2)
+PROBLEMS = [ATTENTION, replace(ATTENTION, name="ungated", gated=False), LOW_RANK, replace(LOW_RANK, name="wide", rank=72)]
+ONCE = pytest.mark.on("cpu", "gpu", "interpreter")
+
+
+def leaves_of(inputs):
+    return [tensor for tensor in inputs.values() if tensor.requires_grad]
+
+
+@pytest.mark.parametrize("problem", PROBLEMS, ids=name_of)
+def test_inputs_and_incoming_gradients_are_not_written(target, problem):
+    inputs = problem.inputs(target.device, torch.float32)
+    before = {name: tensor.clone() for name, tensor in inputs.items()}
+    outputs = list(problem.run(inputs, None).values())
+    incoming = [torch.randn_like(out) for out in outputs]
+    copies = [grad.clone() for grad in incoming]
+    torch.autograd.grad(outputs, leaves_of(inputs), incoming)
+    assert all(torch.equal(inputs[name], before[name]) for name in inputs)
+    assert all(map(torch.equal, incoming, copies))
+
+
+@ONCE
+@pytest.mark.parametrize("problem", PROBLEMS, ids=name_of)
+def test_each_gradient_alone_is_right_and_the_only_one_computed(target, problem, monkeypatch):
+    library = attention_library if isinstance(problem, Attention) else low_rank_library
+    counts = []
+
+    def backward(*args, original=library.backward):
+        counts.append(len(grads := original(*args)))
+        return grads
+
+    monkeypatch.setattr(library, "backward", backward)
+    names = [name for name, tensor in problem.inputs(target.device, torch.float32).items() if tensor.requires_grad]
+    for name in names:
+        assert_passes(replace(problem, frozen=tuple(set(names) - {name})), target)
+    assert counts == [1] * len(set(names) - {"residual"})  # the residual's gradient is the incoming one
+
+
+@ONCE
+@pytest.mark.parametrize("problem", PROBLEMS, ids=name_of)
+def test_saves_only_inputs_outputs_and_small_tensors(target, problem):
+    inputs = problem.inputs(target.device, torch.float32)
+    with saved_for_backward() as saved:
+        outputs = problem.run(inputs, None)
+    for tensor in (*inputs.values(), *outputs.values()):
+        saved.pop(tensor.untyped_storage().data_ptr(), None)
+    small = inputs["q"].shape[:3].numel() if "q" in inputs else 2 * problem.rows * problem.rank
+    assert 0 < sum(saved.values()) <= 4 * small + 8  # and the seed
+
+
+@ONCE
+def test_gradient_of_the_gate_alone(target):
+    inputs = ATTENTION.inputs(target.device, torch.float32)
+    wanted = [inputs[name] for name in ("q", "k", "prefix_k", "position_bias")]
+    ours, plain = (
+        torch.autograd.grad(ATTENTION.run(inputs, backend)["gate"].square().sum(), wanted)
+        for backend in (target.backend, "reference")
+    )
+    torch.testing.assert_close(ours, plain)
+
+
+@ONCE
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("problem", [ATTENTION, LOW_RANK], ids=name_of)
+def test_checkpointing_replays_the_same_dropout(target, problem, reentrant):
+    def gradients(wrap):
+        inputs = problem.inputs(target.device, torch.float32)
+        torch.manual_seed(3)
+        out = wrap(lambda *values: problem.run(dict(zip(inputs, values, strict=True)), target.backend)["out"], *inputs.values())
+        torch.rand(5, device=target.device)
+        out.square().sum().backward()
+        return [leaf.grad for leaf in leaves_of(inputs)]
+
+    replayed = gradients(lambda function, *args: checkpoint(function, *args, use_reentrant=reentrant))
+    torch.testing.assert_close(replayed, gradients(lambda function, *args: function(*args)), rtol=0, atol=1e-6)
+
+
+@ONCE
+@pytest.mark.parametrize("problem", [ATTENTION, LOW_RANK], ids=name_of)
+def test_each_call_draws_a_new_mask(target, problem):
+    inputs = problem.inputs(target.device, torch.float32)
+    assert not torch.allclose(problem.run(inputs, None)["out"], problem.run(inputs, None)["out"])
+
+
+@ONCE
+@pytest.mark.parametrize("problem", [ATTENTION, LOW_RANK], ids=name_of)
+def test_second_derivative_is_refused(target, problem):
+    inputs = problem.inputs(target.device, torch.float32)
+    first = leaves_of(inputs)[0]
+    (grad,) = torch.autograd.grad(problem.run(inputs, None)["out"].sum(), first, create_graph=True)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        (grad.square().sum() + first.sum()).backward()
+
+
+@ONCE
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16], ids=name_of)
+@pytest.mark.parametrize("stream", ["half", "float32"])
+def test_autocast_gives_plain_pytorchs_dtypes(target, half, stream):
+    x = target.randn(2, 2, 9, 16, dtype=half if stream == "half" else torch.float32)
+    down, up, bias, prefix = target.randn(4, 16), target.randn(16, 4), target.randn(16), target.randn(2, 3, 16)
+    with torch.autocast(target.device.type, half):
+        adapted = pk.ops.low_rank(x, down, up, residual=x, up_bias=bias)
+        attended = pk.ops.prefix_attention(x, x, x, prefix, prefix)
+        plain_adapted = x + torch.nn.functional.linear(torch.nn.functional.linear(x, down), up, bias)
+        keys = torch.cat([prefix.expand(2, -1, -1, -1), x.float()], dim=2)
+        plain_attended = torch.nn.functional.scaled_dot_product_attention(x, keys, keys)
+    for ours, plain, leaves in ((adapted, plain_adapted, [x, down, up, bias]), (attended, plain_attended, [x, prefix])):
+        ours_all, plain_all = ([y, *torch.autograd.grad(y.sum(), leaves)] for y in (ours, plain))
+        for a, b in zip(ours_all, plain_all, strict=True):
+            torch.testing.assert_close(a, b, rtol=0, atol=3 * torch.finfo(half).eps * b.abs().max().item())
+
+
+@pytest.mark.parametrize("problem", [replace(ATTENTION, dropout=0.0), LOW_RANK, replace(LOW_RANK, activation="relu")], ids=name_of)
+def test_nan_reaches_its_own_row_and_no_other(target, problem):
+    inputs = problem.inputs(target.device, torch.bfloat16)
+    with torch.no_grad():
+        next(iter(inputs.values()))[..., 3, 0] = float("nan")
+        spoiled = problem.run(inputs, None)["out"].isnan()
+    assert spoiled[..., 3, :].all()
+    assert spoiled.sum() == spoiled[..., 3, :].sum()
+
+
+@ONCE
+@pytest.mark.parametrize("gated", [True, False])
+def test_attention_opcheck(target, gated):
+    t = ATTENTION.inputs(target.device, torch.float32)
+    prefixes = (t[name].detach()[None].requires_grad_() for name in ("prefix_k", "prefix_v"))
+    tensors = (t["q"], t["k"], t["v"], *prefixes, t["mask"], t["position_bias"], None, None, rng.draw_seed(target.device))
+    torch.library.opcheck(attention_library.forward, (*tensors, True, 7, 0.3, 0.0, 0.2, gated, True, target.backend))
+
+
+@ONCE
+@pytest.mark.parametrize("activation", ["relu", "gelu"])
+def test_low_rank_opcheck(target, activation):
+    tensors = (*LOW_RANK.inputs(target.device, torch.float32).values(), rng.draw_seed(target.device))
+    torch.library.opcheck(low_rank_library.forward, (*tensors, False, 2.0, activation, 0.2, target.backend))
+
+
+@ONCE
+@pytest.mark.parametrize(
+    "problem",
+    [ATTENTION, Attention("packed", packed=(5, 9), size=16, causal=True), LOW_RANK, LowRank("x", residual="x", scale=None)],
+    ids=name_of,
+)
+def test_compiles_to_one_graph(target, problem):
+    torch.compiler.reset()
+    inputs = problem.inputs(target.device, torch.float32)
+    compiled = torch.compile(lambda inputs, _: problem.run(inputs, None), fullgraph=True)
+    with torch._inductor.config.patch(fallback_random=True):  # the same seed as in eager mode
+        ours = evaluate(compiled, inputs, target.backend, torch.float32)
+    assert len(target.launched) >= 2
+    torch.testing.assert_close(ours, evaluate(problem.run, inputs, target.backend, torch.float32), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.on("cpu", "gpu")
+def test_one_compiled_graph_serves_every_length(target):
+    torch.compiler.reset()
+    prefix, down, up = target.randn(2, 3, 16), target.randn(4, 16), target.randn(16, 4)
+
+    def layer(x):
+        return pk.ops.low_rank(pk.ops.prefix_attention(x, x, x, prefix, prefix, causal=True), down, up, residual=x)
+
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled(target.randn(3, 2, 9, 16))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for length in (5, 17, 40):
+            x = target.randn(3, 2, length, 16)
+            torch.testing.assert_close(compiled(x), layer(x))
+
+
+@pytest.mark.on("cpu", "gpu")
+def test_compiled_code_follows_use_backend(target):
+    torch.compiler.reset()
+    compiled = torch.compile(pk.ops.low_rank, fullgraph=True, backend="aot_eager")
+    arguments = target.randn(9, 16), target.randn(4, 16), target.randn(16, 4)
+    compiled(*arguments)
+    with pk.use_backend("reference"):
+        compiled(*arguments)
+    assert target.launched == ["low_rank_forward"]

@@ -1,0 +1,98 @@
+"""The cases of `peft-kernels check`, and random ones, on every backend."""
+
+import pytest
+import torch
+from harness.judge import DTYPES, assert_passes, name_of
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from peft_kernels.backends import native
+from peft_kernels.check import cases
+from peft_kernels.check.compare import evaluate
+from peft_kernels.check.problems import Attention, LowRank
+
+pytestmark = pytest.mark.usefixtures("poisoned_memory")
+NATIVE = native.instruction_sets()
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
+@pytest.mark.parametrize("problem", cases.SMALL, ids=name_of)
+def test_small(target, problem, dtype):
+    assert_passes(problem, target, dtype)
+    assert len(target.launched) >= 2  # forward and backward
+
+
+@pytest.mark.on(*NATIVE, "gpu")
+@pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
+@pytest.mark.parametrize("problem", cases.LARGE, ids=name_of)
+def test_large(target, problem, dtype):
+    assert_passes(problem, target, dtype)
+
+
+@pytest.mark.on(*NATIVE)
+@pytest.mark.parametrize("count", [2, 7])
+def test_any_number_of_threads(target, threads, count):
+    threads(count)
+    for problem in cases.SMALL:
+        assert_passes(problem, target)
+
+
+@pytest.mark.on("cpu", "gpu")
+@pytest.mark.parametrize("problem", cases.LARGE, ids=name_of)
+def test_results_repeat_bit_for_bit(target, threads, problem):
+    threads(3)
+    inputs = problem.inputs(target.device, torch.float32)
+    first, second = (evaluate(problem.run, inputs, target.backend, torch.float32) for _ in range(2))
+    assert all(torch.equal(first[name], second[name]) for name in first)
+
+
+@st.composite
+def attention_problems(draw):
+    kv_heads = draw(st.integers(1, 2))
+    lengths = draw(st.none() | st.lists(st.tuples(st.integers(1, 70), st.integers(0, 70)), min_size=1, max_size=3))
+    return Attention(
+        "random",
+        batch=draw(st.integers(1, 2)),
+        heads=kv_heads * draw(st.integers(1, 2)),
+        kv_heads=kv_heads,
+        queries=draw(st.integers(1, 140)),
+        keys=draw(st.integers(2, 280)),
+        size=draw(st.sampled_from([8, 20, 32])),
+        prefix=draw(st.sampled_from([0, 3, 17, 70])),
+        packed=lengths and tuple(q for q, _ in lengths),
+        packed_keys=lengths and (lengths[0][1] + 2, *(k for _, k in lengths[1:])),
+        own_prefixes=draw(st.booleans()),
+        mask=draw(st.sampled_from([None, "right", "left", "holes", "random", "blocks", "additive"])),
+        bias=draw(st.sampled_from([None, None, "hqk", "bhk", "qk"])),
+        causal=draw(st.booleans()),
+        window=draw(st.none() | st.integers(2, 200)),
+        softcap=draw(st.sampled_from([None, None, 3.0])),
+        dropout=draw(st.sampled_from([0.0, 0.25])),
+        gated=draw(st.booleans()),
+        return_gate=draw(st.booleans()),
+    )
+
+
+low_rank_problems = st.builds(
+    LowRank,
+    name=st.just("random"),
+    rows=st.integers(1, 200),
+    width=st.integers(2, 150),
+    out=st.integers(2, 150),
+    rank=st.integers(1, 140),
+    activation=st.sampled_from([None, "relu", "gelu", "silu"]),
+    biases=st.booleans(),
+    residual=st.sampled_from(["own", None]),
+    dropout=st.sampled_from([0.0, 0.25]),
+    frozen=st.sets(st.sampled_from(["x", "down", "up", "down_bias"]), max_size=2).map(tuple),
+)
+
+
+@pytest.mark.parametrize("problems", [attention_problems(), low_rank_problems], ids=["attention", "low_rank"])
+def test_random_combinations(target, problems):
+    @settings(max_examples={"interpreter": 20, "gpu": 6}.get(target.name, 100))
+    @given(problems)
+    def check(problem):
+        assert_passes(problem, target)
+
+    check()
