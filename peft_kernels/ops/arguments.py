@@ -33,6 +33,16 @@ def check_number(name: str, value: object) -> None:
         raise ValueError(f"{name} is {value}; it must be finite")
 
 
+def check_count(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)) or value < 1:
+        raise ValueError(f"{name} is {value!r}; it must be a positive integer")
+
+
+def check_choice(name: str, value: object, choices: tuple[str | None, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}; use one of {', '.join(map(repr, choices))}")
+
+
 def check_rate(name: str, value: float) -> None:
     check_number(name, value)
     if not 0 <= value < 1:

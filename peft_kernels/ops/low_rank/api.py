@@ -7,6 +7,7 @@ from peft_kernels.backends import choice, rng
 from peft_kernels.ops.arguments import (
     FLOATS,
     autocast_dtype,
+    check_choice,
     check_number,
     check_rate,
     check_shape,
@@ -23,8 +24,7 @@ def kernel_limit(rank: int) -> str | None:
 
 
 def check_activation(activation: str | None) -> None:
-    if activation is not None and activation not in ACTIVATIONS[1:]:
-        raise ValueError(f"activation is {activation!r}; use None, 'relu', 'gelu' or 'silu'")
+    check_choice("activation", activation, (None, *ACTIVATIONS[1:]))
 
 
 def low_rank(

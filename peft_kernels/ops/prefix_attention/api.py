@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from peft_kernels.backends import choice, rng
-from peft_kernels.ops.arguments import FLOATS, check_number, check_rate, check_shape, check_tensor, operand
+from peft_kernels.ops.arguments import FLOATS, check_count, check_number, check_rate, check_shape, check_tensor, operand
 from peft_kernels.ops.prefix_attention import library, reference
 from peft_kernels.ops.prefix_attention.call import MAX_HEAD_SIZE, Call
 from peft_kernels.ops.prefix_attention.packing import checked_offsets
@@ -140,8 +140,8 @@ def prefix_attention(  # type: ignore[misc]
         check_number("softcap", softcap)
         if softcap <= 0:
             raise ValueError(f"softcap is {softcap}; it must be positive, or None for no cap")
-    if window is not None and (isinstance(window, bool) or not isinstance(window, int) or window < 1):
-        raise ValueError(f"window is {window!r}; it must be a positive integer, or None for no window")
+    if window is not None:
+        check_count("window", window)
 
     name = choice.backend_for(choice.requested_backend(backend), q.device, q.dtype, kernel_limit(size))
     call = Call(

@@ -1,0 +1,77 @@
+"""Our attention and mask functions, registered with transformers under one name."""
+
+import copy
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
+
+from peft_kernels import ops
+from peft_kernels.models.call_state import KEYWORD
+
+IMPLEMENTATION = "peft_kernels"
+
+
+def fused_attention(
+    module: nn.Module,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    """k and v have been through the cache already, so the prefix never enters it."""
+    state, slot = kwargs.get(KEYWORD), getattr(module, "prefix_slot", None)
+    prefix_k = prefix_v = None
+    if slot is not None:
+        if state is None:
+            raise RuntimeError("a layer with a prefix was called on its own; its prefix is made by the whole model")
+        prefix_k, prefix_v = (t.to(q.device, q.dtype) for t in state.prefixes[slot.kind][slot.layer])
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", True)
+    out = ops.prefix_attention(
+        q,
+        k,
+        v,
+        prefix_k,
+        prefix_v,
+        mask=mask,
+        causal=bool(is_causal) and mask is None,  # a mask holds the causal pattern itself
+        scale=scaling,
+        dropout=dropout,
+        gated=slot is None or slot.gated,
+        backend=None if state is None else state.backend,
+    )
+    return out.transpose(1, 2), None
+
+
+def fused_mask(**call: Any) -> Tensor | None:
+    """As for SDPA, but padding stays one row of keys, which the kernels skip without the host reading it."""
+    padding, queries, keys = call.get("attention_mask"), call["q_length"], call["kv_length"]
+    if call.get("mask_function") is masking_utils.bidirectional_mask_function:
+        if padding is None:
+            return None if call.get("allow_is_bidirectional_skip") else masking_utils.sdpa_mask(**call)
+        if padding.shape[-1] == keys and not call.get("kv_offset"):
+            return padding[:, None, None, :]
+    # With more keys than queries, "no mask" would mean that the first query is aligned with the first key
+    # (a static cache's prefill), and our causal flag aligns the last ones.
+    if queries != 1 and queries != keys:
+        call["allow_is_causal_skip"] = False
+    return masking_utils.sdpa_mask(**call)
+
+
+def use_fused_attention(model: nn.Module) -> None:
+    """On a copy of the configuration, which other models may share."""
+    shared = model.config
+    own: Any = copy.deepcopy(shared)
+    own._attn_implementation = IMPLEMENTATION
+    for module in model.modules():
+        if vars(module).get("config") is shared:
+            module.config = own
+
+
+AttentionInterface.register(IMPLEMENTATION, fused_attention)
+AttentionMaskInterface.register(IMPLEMENTATION, fused_mask)

@@ -1,0 +1,63 @@
+"""State that belongs to one forward pass travels with it, and is the same when checkpointing replays a layer.
+
+A hook on the stack makes the state once, and adds it to the keyword arguments that transformers hands down
+to the attention function. Checkpointing keeps a layer's keyword arguments, so a replay meets its own pass's
+state even after other passes, and no module holds any. `Replay` mends the two things that this leaves.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from peft_kernels.backends.choice import use_backend
+from peft_kernels.nn.prefix import KeysAndValues
+
+KEYWORD = "peft_kernels_state"
+
+
+class PrefixSlot(NamedTuple):
+    """Which prefix an attention module takes. The module holds this as `prefix_slot`."""
+
+    kind: str
+    layer: int
+    gated: bool
+
+
+class CallState(NamedTuple):
+    backend: str  # as requested when the pass began
+    prefixes: dict[str, dict[int, KeysAndValues]]  # by kind of attention, then layer
+
+
+class Replay:
+    """Stands in for a layer's checkpointing function.
+
+    Reentrant checkpointing differentiates positional tensors only, so the layer's prefixes are passed as such.
+    And a replay runs in backward, outside the caller's `use_backend`, so the pass's backend is requested again.
+    """
+
+    def __init__(self, checkpoint: Callable[..., Any], layer: int) -> None:
+        self.checkpoint, self.layer = checkpoint, layer
+
+    def __call__(self, function: Any, *args: Any) -> Any:
+        state = None if torch.compiler.is_compiling() else getattr(function, "keywords", {}).get(KEYWORD)
+        if state is None:  # a compiled graph replays itself
+            return self.checkpoint(function, *args)
+        backend, kinds, count = state.backend, list(state.prefixes), len(args)
+
+        def run(*values: Tensor) -> Any:
+            tensors = iter(values[count:])
+            prefixes = {kind: {self.layer: (next(tensors), next(tensors))} for kind in kinds}
+            with use_backend(backend):
+                return function(*values[:count], **{KEYWORD: CallState(backend, prefixes)})
+
+        return self.checkpoint(run, *args, *(tensor for kind in kinds for tensor in state.prefixes[kind][self.layer]))
+
+
+def prepare_replay(layers: nn.Module) -> None:
+    """Done at every pass, because enabling checkpointing puts a new function on each layer."""
+    for index, layer in enumerate(layers.children()):
+        checkpoint = vars(layer).get("_gradient_checkpointing_func")
+        if checkpoint is not None and not isinstance(checkpoint, Replay):
+            vars(layer)["_gradient_checkpointing_func"] = Replay(checkpoint, index)

@@ -1,0 +1,101 @@
+"""The bottleneck adapter."""
+
+import math
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from peft_kernels import ops
+from peft_kernels.ops.arguments import FLOATS, autocast_dtype, check_choice, check_count, check_number, check_rate, check_tensor
+from peft_kernels.ops.low_rank.api import check_activation
+
+Scale = float | Literal["learned"]
+
+
+def check_options(rank: int, scale: Scale, activation: str | None, dropout: float, init: str) -> None:
+    check_count("rank", rank)
+    if isinstance(scale, str):
+        check_choice("scale", scale, ("learned",))
+    else:
+        check_number("scale", scale)
+    check_activation(activation)
+    check_rate("dropout", dropout)
+    check_choice("init", init, ("lora", "bert"))
+
+
+class Adapter(nn.Module):
+    """`residual + scale * (drop(f(x down^T + down_bias)) up^T + up_bias)`, as one fused op.
+
+    Parameters may be float32 while x is in half precision: they are cast for the call.
+
+    Args:
+        width: of the input and the output.
+        rank: of the bottleneck.
+        scale: a number, or "learned" for a parameter that starts at 1.
+        activation: f: None, "relu", "gelu" or "silu".
+        dropout: the rate for the bottleneck's activations, in training mode.
+        init: "lora" (Kaiming-uniform down and the rest zero, so it starts by adding nothing) or
+            "bert" (weights from N(0, 0.02)).
+
+    Example:
+        >>> adapter, x = Adapter(32, rank=4, scale=2.0), torch.randn(2, 10, 32)
+        >>> torch.equal(adapter(x, residual=x), x)
+        True
+    """
+
+    def __init__(
+        self,
+        width: int,
+        rank: int,
+        *,
+        scale: Scale = 1.0,
+        activation: str | None = "relu",
+        dropout: float = 0.0,
+        init: str = "lora",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_count("width", width)
+        check_options(rank, scale, activation, dropout, init)
+
+        def parameter(*shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+
+        self.down, self.down_bias = parameter(rank, width), parameter(rank)
+        self.up, self.up_bias = parameter(width, rank), parameter(width)
+        self.scale = parameter(1) if scale == "learned" else float(scale)
+        self.activation, self.dropout, self.init = activation, dropout, init
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        if self.init == "lora":
+            nn.init.kaiming_uniform_(self.down, a=math.sqrt(5))
+            nn.init.zeros_(self.up)
+        else:
+            nn.init.normal_(self.down, std=0.02)
+            nn.init.normal_(self.up, std=0.02)
+        nn.init.zeros_(self.down_bias)
+        nn.init.zeros_(self.up_bias)
+        if isinstance(self.scale, Tensor):
+            nn.init.ones_(self.scale)
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        check_tensor("x", x, None, FLOATS)
+        dtype = x.dtype if x.dtype == torch.float64 else autocast_dtype(x.device) or x.dtype
+        return ops.low_rank(
+            x,
+            self.down.to(dtype),
+            self.up.to(dtype),
+            residual=residual,
+            scale=self.scale,
+            activation=self.activation,
+            down_bias=self.down_bias.to(dtype),
+            up_bias=self.up_bias.to(dtype),
+            dropout=self.dropout if self.training else 0.0,
+        )
+
+    def extra_repr(self) -> str:
+        (rank, width), scale = self.down.shape, "learned" if isinstance(self.scale, Tensor) else self.scale
+        return f"width={width}, rank={rank}, scale={scale}, activation={self.activation}, dropout={self.dropout}"

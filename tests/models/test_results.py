@@ -1,0 +1,178 @@
+"""An adapted model computes its method, however it is called."""
+
+import pytest
+import torch
+import transformers
+from harness.models import FAMILIES, MAM, PAD, adapted, batch, by_hand, gradients, tiny, trainable
+
+import peft_kernels as pk
+
+pytestmark = [pytest.mark.on("cpu", "gpu"), pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable`")]
+CLOSE = {"rtol": 1e-4, "atol": 1e-5}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "methods",
+    [
+        [MAM],
+        [pk.Prefix(5, hidden=None)],
+        [pk.Houlsby(4), pk.ParallelAdapter(3, scale="learned"), pk.ParallelAdapter(5, scale=2.0, site="attention")],
+    ],
+    ids=["mam", "prefix", "adapters"],
+)
+def test_matches_the_method_written_by_hand(target, family, methods):
+    model = adapted(*methods, family=family, auto=transformers.AutoModel).to(target.device)
+    inputs = batch(device=target.device)
+    del inputs["labels"]
+    weights = torch.randn(3, 9, 32, device=target.device)
+    ours = model(**inputs).last_hidden_state
+    ours = [ours, *torch.autograd.grad(ours, list(trainable(model).values()), weights)]
+    exact = by_hand(model.double(), **inputs)
+    exact = [exact, *torch.autograd.grad(exact, list(trainable(model).values()), weights.double())]
+    for a, b in zip(ours, exact, strict=True):
+        torch.testing.assert_close(a.double(), b, rtol=0, atol=2e-5 * b.abs().max().item())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_adapters_start_as_the_base_model(target, family):
+    model, inputs = tiny(family).to(target.device), batch(device=target.device)
+    before = model(**inputs).logits
+    torch.testing.assert_close(pk.adapt(model, pk.Houlsby(4), pk.ParallelAdapter(4))(**inputs).logits, before, **CLOSE)
+
+
+def test_training_with_dropout_tracks_the_reference(target):
+    def train(backend):
+        torch.manual_seed(0)
+        model = adapted(pk.MAM(3, 4, 2.0, 8, dropout=0.1), dropout=0.1).to(target.device).train()
+        optimizer = torch.optim.SGD(trainable(model).values(), lr=0.01)
+        with pk.use_backend(backend):
+            for _ in range(32):
+                gradients(model, batch(device=target.device))
+                optimizer.step()
+        return trainable(model)
+
+    torch.testing.assert_close(train(target.backend), train("reference"), **CLOSE)
+
+
+def test_ungated_prefix_differs_and_matches_the_reference(target):
+    inputs, logits = batch(device=target.device), {}
+    for gated in (True, False):
+        torch.manual_seed(0)
+        model = adapted(pk.Prefix(3, 8, gated=gated)).to(target.device)
+        logits[gated] = model(**inputs).logits
+    with pk.use_backend("reference"):
+        torch.testing.assert_close(logits[False], model(**inputs).logits, **CLOSE)
+    assert not torch.allclose(logits[True], logits[False], atol=1e-3)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("enabled", ["before", "after"])
+def test_checkpointing_two_passes_then_one_backward(target, reentrant, enabled):
+    def run(checkpointed):
+        torch.manual_seed(0)
+        model = tiny(dropout=0.1).to(target.device).train()
+        for moment in ("before", "after"):
+            if moment == "after":
+                pk.adapt(model, pk.Prefix(3, 8), pk.Delta("adapter", "parallel", "ffn", "add", 4, init="bert", dropout=0.1))
+            if checkpointed and moment == enabled:
+                model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        target.launched.clear()
+        return gradients(model, batch((9, 4), target.device), batch((5, 7, 2), target.device))
+
+    plain, replayed = run(False), run(True)
+    assert target.launched.count("attention_forward") == 8  # two layers, two passes, and each replayed
+    torch.testing.assert_close(replayed, plain, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.may_launch_nothing
+def test_a_replay_keeps_the_backend_of_its_pass(target):
+    model = adapted().to(target.device).train()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    with pk.use_backend("reference"):
+        loss = model(**batch(device=target.device)).loss
+    loss.backward()
+    assert target.launched == []
+
+
+def test_a_row_is_the_same_alone_and_under_any_mask(target):
+    model = adapted(auto=transformers.AutoModel).to(target.device)
+    ids = torch.randint(3, 50, (1, 6), device=target.device)
+    alone = model(ids).last_hidden_state
+    for left in (0, 3):
+        padded = torch.nn.functional.pad(ids, (left, 3 - left), value=PAD)
+        square = (padded != PAD)[:, None, None].expand(-1, -1, 9, -1)
+        additive = torch.zeros(square.shape, device=target.device).masked_fill(~square, torch.finfo().min)
+        for mask in ((padded != PAD).long(), square, additive):
+            hidden = model(padded, attention_mask=mask).last_hidden_state
+            torch.testing.assert_close(hidden[:, left : left + 6], alone, **CLOSE)
+
+
+def test_an_input_of_full_length_fits(target):
+    model = adapted(family="bert").to(target.device)
+    assert model(**batch((model.config.max_position_embeddings,), target.device)).loss.isfinite()
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("padded", [False, True])
+def test_the_prefix_stays_out_of_the_cache(target, cache, padded):
+    model = adapted(auto=transformers.AutoModelForCausalLM, is_decoder=True, family="bert").to(target.device).eval()
+    ids = torch.randint(3, 50, (2, 7), device=target.device)
+    mask = torch.ones_like(ids)
+    mask[0, :2] = not padded
+    whole = model(ids, attention_mask=mask, use_cache=False).logits
+    store = transformers.DynamicCache() if cache == "dynamic" else transformers.StaticCache(model.config, 12)
+    with torch.no_grad():
+        steps = [
+            model(ids[:, start:end], attention_mask=mask[:, :end], past_key_values=store).logits
+            for start, end in ((0, 4), (4, 6), (6, 7))
+        ]
+    assert store.get_seq_length() == 7
+    torch.testing.assert_close(torch.cat(steps, 1), whole, **CLOSE)
+
+
+def test_a_decoder_without_a_prefix_matches_transformers(target):
+    model = tiny(auto=transformers.AutoModel, is_decoder=True, add_cross_attention=True).to(target.device)
+    memory, other = torch.randn(3, 9, 32, device=target.device), batch((2, 9, 5), target.device)
+    inputs = {"encoder_hidden_states": memory, "encoder_attention_mask": other["attention_mask"], "use_cache": False}
+    before = model(other["input_ids"], **inputs).last_hidden_state
+    after = pk.adapt(model, pk.Houlsby(4))(other["input_ids"], **inputs).last_hidden_state
+    torch.testing.assert_close(after, before, **CLOSE)
+
+
+def test_self_and_cross_attention_each_have_a_prefix(target):
+    model = adapted(auto=transformers.AutoModel, is_decoder=True, add_cross_attention=True).to(target.device)
+    out = model(batch(device=target.device)["input_ids"], encoder_hidden_states=torch.randn(3, 5, 32, device=target.device))
+    embeddings = [model.encoder.prefixes[kind]["default"].embedding for kind in ("self", "cross")]
+    assert all(grad.abs().max() > 1e-4 for grad in torch.autograd.grad(out.last_hidden_state[..., 0].sum(), embeddings))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
+def test_a_half_precision_base_trains_in_float32(target, half, autocast):
+    model = pk.adapt(tiny().to(target.device, half), MAM)
+    optimizer, scaler = torch.optim.SGD(trainable(model).values(), lr=0.05), torch.amp.GradScaler(target.device.type, 64.0)
+    inputs, losses = batch(device=target.device), []
+    for _ in range(5):
+        optimizer.zero_grad()
+        with torch.autocast(target.device.type, half, enabled=autocast):
+            losses.append(model(**inputs).loss)
+        scaler.scale(losses[-1]).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert {(p.requires_grad, p.dtype) for p in model.parameters()} == {(True, torch.float32), (False, half)}
+    assert losses[-1] < losses[0] / 2
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_compiles_to_one_graph(target, checkpointed):
+    torch.compiler.reset()
+    model, inputs = adapted().to(target.device).train(), batch(device=target.device)
+    if checkpointed:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.disable_input_require_grads()  # transformers' hook for this cannot be traced,
+        model.config.use_cache = False  # nor can its warning about this
+    eager = gradients(model, inputs)
+    target.launched.clear()
+    model.compile(fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(gradients(model, inputs), eager, **CLOSE)
