@@ -63,6 +63,12 @@ class Backward : AttentionTask {
   }
 
   void block() {
+    expect_block(g.d_q);
+    expect_next_block(a.q), expect_next_block(g.d_out), expect_next_block(a.out);
+    if (is_last_block()) {
+      expect_keys(g.d_k, sequence), expect_keys(g.d_v, sequence);
+      expect_keys(a.k, sequence + a.chunks), expect_keys(a.v, sequence + a.chunks);
+    }
     for (Index i = 0; i < rows; ++i) {
       const Query& query = queries[i];
       load_rows(row_of(g.d_out, query), 1, a.D, d_out_.from(i), a.dropout.rescale);
@@ -101,9 +107,9 @@ class Backward : AttentionTask {
     }
 
     const Matrix d_k = d_k_.from(tile.column), d_v = d_v_.from(tile.column);
-    if (want_v) multiply(n, a.D, rows, transposed(s), d_out_, d_v, {d_v});
-    if (want_k) multiply(n, a.D, rows, transposed(d_s_), q, d_k, {d_k});
-    if (g.d_q.data) multiply(rows, a.D, n, d_s_, k_.from(tile.column, 0), d_q_, {d_q_});
+    if (want_v) multiply(n, a.D, rows, transposed(s), d_out_, d_v, ahead, {d_v});
+    if (want_k) multiply(n, a.D, rows, transposed(d_s_), q, d_k, ahead, {d_k});
+    if (g.d_q.data) multiply(rows, a.D, n, d_s_, k_.from(tile.column, 0), d_q_, ahead, {d_q_});
   }
 
   // Row i: scores become the weights that dropout keeps, and the weights' gradient becomes the scores'.

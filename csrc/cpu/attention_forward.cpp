@@ -34,6 +34,9 @@ class Forward : AttentionTask {
 
   void block() {
     float prefix_max[BQ], prefix_sum[BQ];
+    expect_block(a.out);
+    expect_next_block(a.q);
+    if (is_last_block()) expect_keys(a.k, sequence + a.chunks), expect_keys(a.v, sequence + a.chunks);
     fill_zero(acc_, rows, Dw);
     for (Index i = 0; i < rows; ++i) max_[i] = -1e30f, sum_[i] = 0;  // finite, so hidden tiles give 0, not NaN
     for_each_tile(true, [&](Tile tile) { attend(tile); });
@@ -68,7 +71,7 @@ class Forward : AttentionTask {
 
     const Panels values =
         decoding ? as_floats(values_of(tile), tile.count, a.D, {v_memory_, Dw}) : v_.from(tile.column, 0);
-    multiply(rows, a.D, tile.count, s, values, acc_, {acc_});
+    multiply(rows, a.D, tile.count, s, values, acc_, ahead, {acc_});
   }
 
   static PK_INLINE float row_max(const float* row, Index n, float so_far) {

@@ -108,8 +108,22 @@ class AttentionTask {
         load_rows(row_of(a.q, query), 1, a.D, q.from(i), a.scale * LOG2E);
         if (query.visible.lo < query.visible.hi) lo_ = min(lo_, query.visible.lo), hi_ = max(hi_, query.visible.hi);
       }
+      ahead.clear();
+      first_ = first, following_ = first + a.splits * size, size_ = size;
       body();
     }
+  }
+
+  // Looking ahead: to this block's rows of a tensor, to the next block's, and to a sequence's keys.
+  bool is_last_block() const { return following_ >= q_len * group; }
+  void expect_block(const Tensor& t) { expect_queries(t, sequence, first_); }
+  void expect_next_block(const Tensor& t) {
+    is_last_block() ? expect_queries(t, sequence + a.chunks, split * size_) : expect_queries(t, sequence, following_);
+  }
+  void expect_keys(const Tensor& t, Index n) {
+    if (n >= a.sequences) return;
+    const Index start = a.cu_k ? a.cu_k[n] : 0, count = a.cu_k ? a.cu_k[n + 1] - start : a.Sk;
+    ahead.add(rows_of(t, a.cu_k ? 0 : n, kv_head, start), min(count, 512), a.D);
   }
 
   // The tiles of the prefix, or of those keys that some query of the block sees.
@@ -127,9 +141,9 @@ class AttentionTask {
   bool prefix_is_new() const { return sequence == chunk || a.prefix_k.batch || a.prefix_v.batch; }
 
   // to = from times the transpose of a tile's keys or values, which are `packed` unless decoding.
-  void multiply_by_tile(Matrix from, Tile tile, Rows unpacked, Panels packed, Matrix to) const {
+  void multiply_by_tile(Matrix from, Tile tile, Rows unpacked, Panels packed, Matrix to) {
     if (decoding) return multiply_unpacked(rows, tile.count, a.D, from, unpacked, to);
-    multiply(rows, tile.count, a.D, from, packed.from(0, tile.column), to);
+    multiply(rows, tile.count, a.D, from, packed.from(0, tile.column), to, ahead);
   }
 
   // Turns row i of `s` into base-2 scores, -inf where hidden. `slope` gets the soft cap's, if wanted.
@@ -156,6 +170,7 @@ class AttentionTask {
   Index sequence = 0, batch = 0, q_start = 0, q_len = 0, k_start = 0, k_len = 0;  // its current sequence
   Index rows = 0;                                                         // the current block
   Query queries[BQ];
+  Lookahead ahead;
 
  private:
   Buffer q_memory_, s_memory_, column_keys_;
@@ -175,6 +190,12 @@ class AttentionTask {
   Rows of_tile(Tile tile, const Tensor& prefix, const Tensor& real) const {
     return tile.on_prefix ? rows_of(prefix, sequence, kv_head, tile.first)
                           : rows_of(real, batch, kv_head, k_start + tile.first);
+  }
+
+  void expect_queries(const Tensor& t, Index n, Index first) {
+    if (n >= a.sequences || (group > 1 && t.head != a.D)) return;  // a group's heads must be neighbours
+    const Index start = (a.cu_q ? a.cu_q[n] : 0) + first / group, end = a.cu_q ? a.cu_q[n + 1] : a.Sq;
+    ahead.add(rows_of(t, a.cu_q ? 0 : n, kv_head * group, start), min(cdiv(size_, group), end - start), group * a.D);
   }
 
   Query describe(Index index) {
@@ -219,6 +240,7 @@ class AttentionTask {
     });
   }
 
+  Index first_ = 0, following_ = 0, size_ = 0;  // where this block and the next begin, and their full size
   Index lo_ = 0, hi_ = 0;  // the keys that some query of the block sees
   const char* scanned_ = nullptr;
   Visible last_scan_{};

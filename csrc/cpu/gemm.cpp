@@ -7,10 +7,11 @@ constexpr Index KC = W == 16 ? 128 : 256;  // a panel of b this deep stays in th
 
 // ROWS x VECTORS results in registers, for `blocks` blocks of rows in turn.
 template <int ROWS, int VECTORS, bool TRANSPOSED>
-void micro_kernel(Index blocks, Index K, const Left& a, const Panels& b, const Matrix& c, const Addend& addend) {
+void micro_kernel(Index blocks, Index K, const Left& a, const Panels& b, const Matrix& c, Lookahead& ahead, const Addend& addend) {
   const Index a_row = TRANSPOSED ? 1 : a.row, a_step = TRANSPOSED ? a.step : 1;
   const Index b_row = b.row, b_vector = b.vector, c_stride = c.stride;
   for (Index first = 0; first < blocks * ROWS; first += ROWS) {
+    ahead.advance(1 + K / 48);
     float* const target = c.row(first);
     Vec acc[ROWS][VECTORS];
 #pragma GCC unroll 6
@@ -47,7 +48,7 @@ void micro_kernel(Index blocks, Index K, const Left& a, const Panels& b, const M
   }
 }
 
-using MicroKernel = void (*)(Index, Index, const Left&, const Panels&, const Matrix&, const Addend&);
+using MicroKernel = void (*)(Index, Index, const Left&, const Panels&, const Matrix&, Lookahead&, const Addend&);
 
 template <bool TRANSPOSED, int ROWS = MR, int VECTORS = NV>
 PK_INLINE MicroKernel micro_kernel_for(Index rows, Index vectors) {
@@ -63,10 +64,10 @@ PK_INLINE Addend moved(Addend addend, Index row, Index col) {
 }
 
 // One panel of b, `vectors` wide, against all rows of a.
-void sweep(Index M, Index vectors, Index K, Left a, Panels b, Matrix c, Addend addend) {
+void sweep(Index M, Index vectors, Index K, Left a, Panels b, Matrix c, Lookahead& ahead, Addend addend) {
   auto run = [&](Index first, Index rows, Index blocks) {
     const MicroKernel kernel = a.step == 1 ? micro_kernel_for<false>(rows, vectors) : micro_kernel_for<true>(rows, vectors);
-    kernel(blocks, K, {a.data + first * a.row, a.row, a.step}, b, c.from(first), moved(addend, first, 0));
+    kernel(blocks, K, {a.data + first * a.row, a.row, a.step}, b, c.from(first), ahead, moved(addend, first, 0));
   };
   // A block of under four rows has too few sums in flight to hide their latency: share out the last two.
   const Index rest = M % MR, whole = M / MR - (rest && rest < 4 && M > MR), tail = M - whole * MR;
@@ -81,7 +82,7 @@ void sweep(Index M, Index vectors, Index K, Left a, Panels b, Matrix c, Addend a
 
 }  // namespace
 
-void multiply(Index M, Index N, Index K, Left a, Panels b, Matrix c, Addend addend) {
+void multiply(Index M, Index N, Index K, Left a, Panels b, Matrix c, Lookahead& ahead, Addend addend) {
   alignas(64) float panel[KC * NV * W];
   const Index depth = cdiv(K, cdiv(K, KC));
   // Rows far apart share a few cache sets and would evict each other, so a panel that is reused is copied.
@@ -97,7 +98,7 @@ void multiply(Index M, Index N, Index K, Left a, Panels b, Matrix c, Addend adde
             if (j < vectors) store(panel + (i * NV + j) * W, load(right.data + i * right.row + j * right.vector));
         right = {panel, NV * W, W};
       }
-      sweep(M, vectors, steps, {a.data + k * a.step, a.row, a.step}, right, c.from(0, col),
+      sweep(M, vectors, steps, {a.data + k * a.step, a.row, a.step}, right, c.from(0, col), ahead,
             moved(k ? Addend{c} : addend, 0, col));
     }
   }

@@ -57,12 +57,16 @@ def unit_stride(tensor: Tensor) -> Tensor:
 
 def view(tensor: Tensor | None) -> View:
     """Describe a tensor, which the caller keeps alive. Axes align at the end; one of size 1 broadcasts."""
-    if tensor is None or tensor.numel() == 0:
+    if tensor is None or 0 in (shape := tensor.shape):
         return _ABSENT
-    if not tensor.is_cpu or tensor.dim() > 4 or unit_stride(tensor) is not tensor:
-        raise ValueError(f"the extension cannot read a tensor on {tensor.device} with strides {tensor.stride()}")
-    strides = [0, 0, 0] + [0 if n == 1 else s for n, s in zip(tensor.shape[:-1], tensor.stride(), strict=False)]
-    return tensor.data_ptr(), _DTYPE_CODES[tensor.dtype], strides[-3], strides[-2], strides[-1]
+    strides = tensor.stride()
+    if not tensor.is_cpu or (strides[-1] != 1 and shape[-1] != 1):
+        raise ValueError(f"the extension cannot read a tensor on {tensor.device} with strides {strides}")
+    outer = [0, 0, 0]
+    for axis in range(1 - len(shape), 0):
+        if shape[axis - 1] != 1:
+            outer[axis] = strides[axis - 1]
+    return tensor.data_ptr(), _DTYPE_CODES[tensor.dtype], outer[0], outer[1], outer[2]
 
 
 def address(tensor: Tensor | None) -> int:

@@ -51,9 +51,8 @@ def check_rate(name: str, value: float) -> None:
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     """The dtype in which autocast would run a matrix product here, or None where it is off."""
-    if device.type != "meta" and torch.is_autocast_enabled(device.type):
-        return torch.get_autocast_dtype(device.type)
-    return None
+    kind = device.type
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
 
 
 def operand(name: str, value: Tensor, first: Tensor | None = None) -> Tensor:

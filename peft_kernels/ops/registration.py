@@ -1,11 +1,12 @@
-"""What the ops' `torch.library` registrations share."""
+"""Registering an op with `torch.library`, and finding its kernels."""
 
 import functools
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 
 _LAUNCHERS = {"cpu": "cpu", "triton": "triton_launch"}
@@ -23,5 +24,43 @@ def spread(wanted: Sequence[bool], grads: Sequence[Tensor]) -> list[Tensor | Non
     return [rest.pop(0) if want else None for want in wanted]
 
 
-def refuse_second_derivative(ctx: Any, *grads: Any) -> NoReturn:
+def _refuse_second_derivative(ctx: Any, *grads: Any) -> NoReturn:
     raise RuntimeError('the fused kernels have no second derivative; run the forward under use_backend("reference")')
+
+
+def _needs_dispatcher(args: tuple[Any, ...]) -> bool:
+    """Whether a tracer, a mode or a special kind of tensor has to see the call."""
+    if torch.compiler.is_compiling() or torch._C._get_tracing_state() or torch.overrides.has_torch_function(args):
+        return True
+    special = torch._C._dispatch_isTensorSubclassLike  # true of every tensor under a dispatch mode
+    return any(special(a) or a.is_neg() or a._is_zerotensor() for a in args if isinstance(a, Tensor))
+
+
+def register(
+    name: str,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    save: Callable[..., None] | None = None,
+    differentiate: Callable[..., Any] = _refuse_second_derivative,
+) -> Callable[..., Any]:
+    """Define `torch.ops.peft_kernels.<name>`, and return the way to call it.
+
+    Plain eager calls go around the dispatcher, whose Python glue would double the host's time for an op.
+    """
+    op = torch.library.custom_op(f"peft_kernels::{name}", run, mutates_args=())
+    op.register_fake(fake)
+    op.register_autograd(differentiate, setup_context=save)
+
+    def forward(ctx: Any, *args: Any) -> Any:
+        output = run(*args)
+        if save is not None:
+            save(ctx, args, output)
+        return tuple(output)
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
+    function: Any = type(name, (torch.autograd.Function,), methods)
+
+    def call(*args: Any) -> Any:
+        return op(*args) if _needs_dispatcher(args) else function.apply(*args)
+
+    return call

@@ -144,14 +144,14 @@ def test_attention_opcheck(target, gated):
     t = ATTENTION.inputs(target.device, torch.float32)
     prefixes = (t[name].detach()[None].requires_grad_() for name in ("prefix_k", "prefix_v"))
     tensors = (t["q"], t["k"], t["v"], *prefixes, t["mask"], t["position_bias"], None, None, rng.draw_seed(target.device))
-    torch.library.opcheck(attention_library.forward, (*tensors, True, 7, 0.3, 0.0, 0.2, gated, True, target.backend))
+    torch.library.opcheck(torch.ops.peft_kernels.prefix_attention.default, (*tensors, True, 7, 0.3, 0.0, 0.2, gated, True, target.backend))
 
 
 @ONCE
 @pytest.mark.parametrize("activation", ["relu", "gelu"])
 def test_low_rank_opcheck(target, activation):
     tensors = (*LOW_RANK.inputs(target.device, torch.float32).values(), rng.draw_seed(target.device))
-    torch.library.opcheck(low_rank_library.forward, (*tensors, False, 2.0, activation, 0.2, target.backend))
+    torch.library.opcheck(torch.ops.peft_kernels.low_rank.default, (*tensors, False, 2.0, activation, 0.2, target.backend))
 
 
 @ONCE

@@ -27,6 +27,10 @@ def check_activation(activation: str | None) -> None:
     check_choice("activation", activation, (None, *ACTIVATIONS[1:]))
 
 
+def _as_rows(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dim() == 2 else tensor.reshape(-1, tensor.shape[-1])
+
+
 def low_rank(
     x: Tensor,
     down: Tensor,
@@ -84,7 +88,7 @@ def low_rank(
         check_tensor("residual", residual, x.device, FLOATS[:3] if mixed else (x.dtype, torch.float32))
         check_shape("residual", residual, "..., out", *shape)
         dtype = torch.promote_types(residual.dtype, x.dtype)
-        residual = None if adds_x else residual.to(dtype).reshape(-1, shape[-1])
+        residual = None if adds_x else _as_rows(residual.to(dtype))
 
     check_activation(activation)
     check_rate("dropout", dropout)
@@ -99,7 +103,7 @@ def low_rank(
 
     name = choice.backend_for(choice.requested_backend(backend), x.device, x.dtype, kernel_limit(rank))
     call = Call(
-        x.reshape(-1, x.shape[-1]), down, up, down_bias, up_bias, residual,
+        _as_rows(x), down, up, down_bias, up_bias, residual,
         seed=rng.draw_seed(x.device) if dropout else None,
         adds_x=adds_x,
         scale=float(scale),
@@ -107,4 +111,4 @@ def low_rank(
         dropout=float(dropout),
     )  # fmt: skip
     out = reference.low_rank(call) if name == "reference" else library.forward(*call, name)[0]
-    return out.reshape(shape)
+    return out if len(shape) == 2 else out.reshape(shape)

@@ -8,7 +8,7 @@ from peft_kernels.ops.low_rank.call import ACTIVATIONS, Call, Grads, Saved
 
 def _run(kernel: str, call: Call, saved: Saved, rest: tuple[object, ...]) -> None:
     tensors = [native.unit_stride(t) for t in (call.x, call.down, call.up, *saved)]
-    sizes = (*call.x.shape, len(call.up), len(call.down), call.hidden_width)
+    sizes = (*call.x.shape, call.up.shape[0], call.down.shape[0], call.hidden_width)
     options = (call.scale, ACTIVATIONS.index(call.activation), native.dropout(call.seed, call.dropout))
     native.run(kernel, (*map(native.view, tensors), *sizes, *options), rest)
 

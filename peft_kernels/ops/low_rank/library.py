@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from peft_kernels.ops.low_rank.call import Call, Grads, Saved
-from peft_kernels.ops.registration import launcher, refuse_second_derivative, spread
+from peft_kernels.ops.registration import launcher, register, spread
 
 
 def _empty_outputs(call: Call) -> tuple[Tensor, Tensor, Tensor]:
@@ -22,40 +21,36 @@ def _empty_grads(x: Tensor, down: Tensor, up: Tensor, wanted: Sequence[bool]) ->
     return Grads(*(x.new_empty(shape) if want else None for shape, want in zip(shapes, wanted, strict=True)))
 
 
-@torch.library.custom_op("peft_kernels::low_rank", mutates_args=())
-def forward(
+def _forward(
     x: Tensor, down: Tensor, up: Tensor, down_bias: Tensor | None, up_bias: Tensor | None, residual: Tensor | None,
     seed: Tensor | None, adds_x: bool, scale: float, activation: str, dropout: float, backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """Returns out, and the two tensors of `Saved`."""
     call = Call(x, down, up, down_bias, up_bias, residual, seed, adds_x, scale, activation, dropout)
     out, hidden, preact = _empty_outputs(call)
-    if len(x):
+    if x.shape[0]:
         launcher("low_rank", backend).forward(call, out, Saved(hidden, preact))
     return out, hidden, preact
 
 
-@torch.library.custom_op("peft_kernels::low_rank_backward", mutates_args=())
-def backward(
+def _backward(
     d_out: Tensor, hidden: Tensor, preact: Tensor, x: Tensor, down: Tensor, up: Tensor,
     seed: Tensor | None, adds_x: bool, scale: float, activation: str, dropout: float,
     wanted: Sequence[bool], backend: str,
 ) -> list[Tensor]:  # fmt: skip
     """Returns the gradients that are wanted, in the order of `Grads`."""
     grads = _empty_grads(x, down, up, wanted)
-    if len(x) == 0:
+    if x.shape[0] == 0:
         return [grad.zero_() for grad in grads if grad is not None]
     call = Call(x, down, up, None, None, None, seed, adds_x, scale, activation, dropout)
     launcher("low_rank", backend).backward(call, d_out, Saved(hidden, preact), grads)
     return [grad for grad in grads if grad is not None]
 
 
-@forward.register_fake
 def _forward_fake(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     return _empty_outputs(Call(*args[:-1]))
 
 
-@backward.register_fake
 def _backward_fake(*args: Any) -> list[Tensor]:
     _, _, _, x, down, up, *_, wanted, _backend = args
     return [grad for grad in _empty_grads(x, down, up, wanted) if grad is not None]
@@ -78,5 +73,5 @@ def _differentiate(ctx: Any, d_out: Tensor | None, *_: None) -> tuple[Tensor | N
     return tuple(result)
 
 
-forward.register_autograd(_differentiate, setup_context=_save)
-backward.register_autograd(refuse_second_derivative)
+forward = register("low_rank", _forward, _forward_fake, _save, _differentiate)
+backward = register("low_rank_backward", _backward, _backward_fake)

@@ -31,7 +31,7 @@ def _optional(tensor: Tensor | None) -> Matrix | None:
 class _Launcher:
     def __init__(self, call: Call, saved: Saved) -> None:
         self.call = call
-        self.rows, self.rank = len(call.x), len(call.down)
+        self.rows, self.rank = call.x.shape[0], call.down.shape[0]
         padding = call.hidden_width - self.rank  # rows of 30 elements would be loaded one element at a time
         self.x, self.down = _matrix(call.x), _matrix(call.down)
         self.up = _matrix(F.pad(call.up, (0, padding)) if padding else call.up)
@@ -44,7 +44,7 @@ class _Launcher:
     def options(self, tile: Tile) -> dict[str, Any]:
         call = self.call
         spec = Spec(
-            IN=call.x.shape[1], OUT=len(call.up), R=self.rank, RW=call.hidden_width, BR=block(self.rank),
+            IN=call.x.shape[1], OUT=call.up.shape[0], R=self.rank, RW=call.hidden_width, BR=block(self.rank),
             BM=tile.rows, BN=tile.cols, BK=tile.depth,
             ACTIVATION=call.activation, DROPOUT=call.seed is not None, PRECISION=precision(call.x.dtype),
         )  # fmt: skip
@@ -76,14 +76,14 @@ def forward(call: Call, out: Tensor, saved: Saved) -> None:
         on.over_tiles("low_rank_forward", narrow.low_rank_forward, 1, on.x, on.down, on.up, down_bias, *ending, *on.middle)
     else:
         on.over_tiles("low_rank_down", wide.low_rank_down, call.hidden_width, on.x, on.down, down_bias, *on.middle)
-        on.over_tiles("low_rank_up", wide.low_rank_up, len(call.up), on.hidden, on.up, *ending, on.rows, call.scale)
+        on.over_tiles("low_rank_up", wide.low_rank_up, call.up.shape[0], on.hidden, on.up, *ending, on.rows, call.scale)
 
 
 def _narrow_backward(on: _Launcher, d_out: Matrix, grads: Grads) -> None:
     call, x = on.call, on.call.x
 
     def up_side(tile: Tile) -> tuple[int, Tensor | None, Tensor | None, Tensor | None]:
-        bands, slots = on.bands_and_slots(tile, len(call.up))
+        bands, slots = on.bands_and_slots(tile, call.up.shape[0])
         d_hidden = x.new_empty(bands, on.rows, call.hidden_width, dtype=torch.float32) if grads.needs_hidden_grad else None
         parts = d_hidden, _parts(slots, grads.up), _parts(slots, grads.up_bias)
         narrow.low_rank_up_grad[bands, slots](d_out, on.up, on.hidden, on.rows, *parts, **on.options(tile))
@@ -92,14 +92,14 @@ def _narrow_backward(on: _Launcher, d_out: Matrix, grads: Grads) -> None:
     up_slots, d_hidden, up_parts, up_bias_parts = launch("low_rank_up_grad", on.rank, x, up_side)
     down_slots, down_parts, down_bias_parts = 0, None, None
     if d_hidden is not None:
-        few = d_hidden if len(d_hidden) <= MAX_PARTS else d_hidden.sum(0, keepdim=True)
+        few = d_hidden if d_hidden.shape[0] <= MAX_PARTS else d_hidden.sum(0, keepdim=True)
 
         def down_side(tile: Tile) -> tuple[int, Tensor | None, Tensor | None]:
             bands, slots = on.bands_and_slots(tile, x.shape[1])
             parts = _parts(slots, grads.down), _parts(slots, grads.down_bias)
             narrow.low_rank_down_grad[bands, slots](
                 few, on.x, on.down, d_out if call.adds_x else None, _optional(grads.x), *parts, *on.middle,
-                PARTS=len(few), **on.options(tile),
+                PARTS=few.shape[0], **on.options(tile),
             )  # fmt: skip
             return slots, *parts
 
@@ -120,7 +120,7 @@ def _wide_backward(on: _Launcher, d_out: Matrix, grads: Grads) -> None:
     call, x, hidden = on.call, on.x.ptr, on.hidden.ptr
     d_y = d_out.ptr.to(x.dtype)
     if grads.up is not None:
-        padded = grads.up if on.rank == call.hidden_width else x.new_empty(len(call.up), call.hidden_width)
+        padded = grads.up if on.rank == call.hidden_width else x.new_empty(call.up.shape[0], call.hidden_width)
         padded.addmm_(d_y.T, hidden, beta=0, alpha=call.scale)
         if padded is not grads.up:
             grads.up.copy_(padded[:, : on.rank])

@@ -51,7 +51,7 @@ def backward(
     """Where tasks would add to one gradient, each gets a float32 part, and the parts are summed in order."""
     chunks, splits = _share_out(call)
     lse = upstream.lse
-    if len(call.prefix_k) > 1 or (d_bias is not None and len(d_bias) > 1):
+    if call.prefix_k.shape[0] > 1 or (d_bias is not None and d_bias.shape[0] > 1):
         chunks = call.sequences
 
     bias_parts = None
@@ -59,7 +59,7 @@ def backward(
         splits = splits if d_bias.shape[2] > 1 else 1
         slots = chunks if call.cu_seqlens is None else 1  # packed sequences own different keys
         bias_parts = lse.new_zeros(slots, call.q.shape[1], d_bias.shape[2], call.k.shape[2])
-    key_parts = [g if g is None or splits == 1 else lse.new_empty(splits * len(g), *g.shape[1:]) for g in (d_k, d_v)]
+    key_parts = [g if g is None or splits == 1 else lse.new_empty(splits * g.shape[0], *g.shape[1:]) for g in (d_k, d_v)]
     prefix_parts = [None if g is None else lse.new_empty(chunks * splits, *g.shape[1:]) for g in (d_prefix_k, d_prefix_v)]
 
     d_out = native.unit_stride(upstream.d_out)
@@ -72,6 +72,6 @@ def backward(
             grad.copy_(parts.view(splits, *grad.shape).sum(0))
     for grad, parts in zip((d_prefix_k, d_prefix_v), prefix_parts, strict=True):
         if grad is not None and parts is not None:
-            grad.copy_(parts.view(len(grad), -1, *grad.shape[1:]).sum(1))
+            grad.copy_(parts.view(grad.shape[0], -1, *grad.shape[1:]).sum(1))
     if d_bias is not None and bias_parts is not None:
         d_bias.copy_(bias_parts.sum_to_size(d_bias.shape))

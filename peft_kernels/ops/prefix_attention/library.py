@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from peft_kernels.ops.prefix_attention.call import Call, Upstream, Wanted, empty_heads
-from peft_kernels.ops.registration import launcher, refuse_second_derivative, spread
+from peft_kernels.ops.registration import launcher, register, spread
 
 _TENSORS = Call._fields.index("causal")  # a call's tensors come first
 _DIFFERENTIABLE = [Call._fields.index(name) for name in Wanted._fields]
@@ -44,8 +44,7 @@ def _gate(prefix_lse: Tensor, keys_lse: Tensor) -> Tensor:
     return gate.masked_fill_(keys_lse == math.inf, 1).masked_fill_(prefix_lse == math.inf, 0)
 
 
-@torch.library.custom_op("peft_kernels::prefix_attention", mutates_args=())
-def forward(
+def _forward(
     q: Tensor, k: Tensor, v: Tensor, prefix_k: Tensor, prefix_v: Tensor, mask: Tensor | None, bias: Tensor | None,
     cu_seqlens: Tensor | None, cu_seqlens_k: Tensor | None, seed: Tensor | None,
     causal: bool, window: int, scale: float, softcap: float, dropout: float,
@@ -82,8 +81,7 @@ def _ungated_backward(kernels: ModuleType, call: Call, upstream: Upstream, grads
         d_q.add_(d_q_prefix)
 
 
-@torch.library.custom_op("peft_kernels::prefix_attention_backward", mutates_args=())
-def backward(
+def _backward(
     d_out: Tensor, out: Tensor, lse: Tensor, gate: Tensor | None, d_gate: Tensor | None,
     q: Tensor, k: Tensor, v: Tensor, prefix_k: Tensor, prefix_v: Tensor, mask: Tensor | None, bias: Tensor | None,
     cu_seqlens: Tensor | None, cu_seqlens_k: Tensor | None, seed: Tensor | None,
@@ -107,13 +105,11 @@ def backward(
     return [grad for grad in grads if grad is not None]
 
 
-@forward.register_fake
 def _forward_fake(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     q, *_, with_gate, _backend = args
     return _empty_outputs(q, with_gate)
 
 
-@backward.register_fake
 def _backward_fake(*args: Any) -> list[Tensor]:
     *call, _gated, wanted, _backend = args[len(Upstream._fields) :]
     return [grad for grad in _empty_grads(Call(*call), wanted) if grad is not None]
@@ -137,5 +133,5 @@ def _differentiate(ctx: Any, d_out: Tensor | None, _d_lse: None, d_gate: Tensor 
     return tuple(spread(ctx.needs_input_grad, grads))
 
 
-forward.register_autograd(_differentiate, setup_context=_save)
-backward.register_autograd(refuse_second_derivative)
+forward = register("prefix_attention", _forward, _forward_fake, _save, _differentiate)
+backward = register("prefix_attention_backward", _backward, _backward_fake)

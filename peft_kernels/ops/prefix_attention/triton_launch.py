@@ -24,7 +24,7 @@ def _strides(tensor: Tensor) -> list[int]:
 
 def _heads(tensor: Tensor) -> Heads:
     batch, head, row, _ = tensor.stride()
-    return Heads(tensor, 0 if len(tensor) == 1 else batch, head, row)
+    return Heads(tensor, 0 if tensor.shape[0] == 1 else batch, head, row)
 
 
 def _term(tensor: Tensor | None, stand_in: Tensor) -> Term:
