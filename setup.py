@@ -19,8 +19,8 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 CSRC = Path("csrc")
-BINDINGS, THREADS = CSRC / "bindings.cpp", CSRC / "cpu" / "threads.cpp"
-KERNELS = sorted(set((CSRC / "cpu").glob("*.cpp")) - {THREADS})
+BINDINGS, SYSTEM = CSRC / "bindings.cpp", CSRC / "cpu" / "system.cpp"
+KERNELS = sorted(set((CSRC / "cpu").glob("*.cpp")) - {SYSTEM})
 
 INSTRUCTION_SETS = {"portable": ""}
 if platform.machine().lower() in ("x86_64", "amd64"):
@@ -50,7 +50,7 @@ class NinjaBuild(build_ext):
             optimise = "-O1"
         flags = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-Wall", "-Wextra", optimise]
         includes = shlex.join([f"-I{pybind11.get_include()}", f"-I{sysconfig.get_paths()['include']}"])
-        units = [(BINDINGS, "shared", f"{includes} -O1"), (THREADS, "shared", "")]
+        units = [(BINDINGS, "shared", f"{includes} -O1"), (SYSTEM, "shared", "")]
         for name, machine in INSTRUCTION_SETS.items():
             units += [(source, name, f"-DPK_ISA={name} {machine}") for source in KERNELS]
 

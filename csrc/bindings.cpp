@@ -107,6 +107,7 @@ PYBIND11_MODULE(_C, m) {
     for (const Kernels* kernels : supported()) names.emplace_back(kernels->name);
     return names;
   });
+  m.def("expect_writes", expect_writes);
   m.def("attention_forward", [](const std::string& isa, int threads, const py::tuple& call) {
     without_gil(kernels_for(isa).attention_forward, attention_from(call), threads);
   });

@@ -76,4 +76,7 @@ struct Kernels {
 // Runs `work(context)` on `threads` threads, and rethrows here what one of them throws.
 void run_threads(int threads, void (*work)(void*), void* context);
 
+// Readies memory that a kernel is about to fill. Only a hint: the contents do not change.
+void expect_writes(uintptr_t address, Index bytes);
+
 }  // namespace pk

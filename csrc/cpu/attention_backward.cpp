@@ -69,18 +69,19 @@ class Backward : AttentionTask {
       expect_keys(g.d_k, sequence), expect_keys(g.d_v, sequence);
       expect_keys(a.k, sequence + a.chunks), expect_keys(a.v, sequence + a.chunks);
     }
-    for (Index i = 0; i < rows; ++i) {
-      const Query& query = queries[i];
-      load_rows(row_of(g.d_out, query), 1, a.D, d_out_.from(i), a.dropout.rescale);
-      load_rows(row_of(a.out, query), 1, a.D, d_q_.from(i));
+    load_block(g.d_out, d_out_, a.dropout.rescale);
+    for_each_row(a.out, [&](Index i, auto type, const char* out) {
+      const Index stat = queries[i].stat;
       Vec products{};
-      for (Index d = 0; d < Dw; d += W) products += load(d_out_.row(i) + d) * load(d_q_.row(i) + d);
-      delta_[i] = sum(products) / a.dropout.rescale + (g.d_gate ? g.d_gate[query.stat] * a.gate[query.stat] : 0);
-    }
-    fill_zero(d_q_, rows, Dw);
+      for (Index d = 0; d < a.D; d += W) products += load(d_out_.row(i) + d) * read(type, out, d, a.D);
+      delta_[i] = sum(products) / a.dropout.rescale + (g.d_gate ? g.d_gate[stat] * a.gate[stat] : 0);
+    });
+    fresh_ = true;
     for_each_tile(true, [&](Tile tile) { differentiate(tile); });
     for_each_tile(false, [&](Tile tile) { differentiate(tile); });
-    for (Index i = 0; g.d_q.data && i < rows; ++i) store_rows(d_q_.from(i), 1, a.D, row_of(g.d_q, queries[i]), a.scale);
+    if (!g.d_q.data) return;
+    if (fresh_) fill_zero(d_q_, rows, Dw);
+    for_each_row(g.d_q, [&](Index i, auto type, char* row) { store_row(type, d_q_.row(i), a.D, row, a.scale); });
   }
 
   void differentiate(Tile tile) {
@@ -107,9 +108,10 @@ class Backward : AttentionTask {
     }
 
     const Matrix d_k = d_k_.from(tile.column), d_v = d_v_.from(tile.column);
-    if (want_v) multiply(n, a.D, rows, transposed(s), d_out_, d_v, ahead, {d_v});
-    if (want_k) multiply(n, a.D, rows, transposed(d_s_), q, d_k, ahead, {d_k});
-    if (g.d_q.data) multiply(rows, a.D, n, d_s_, k_.from(tile.column, 0), d_q_, ahead, {d_q_});
+    if (want_v) multiply(n, a.D, rows, transposed(s), d_out_, d_v, {d_v}, &ahead);
+    if (want_k) multiply(n, a.D, rows, transposed(d_s_), q, d_k, {d_k}, &ahead);
+    if (g.d_q.data) multiply(rows, a.D, n, d_s_, k_.from(tile.column, 0), d_q_, {fresh_ ? Matrix{} : d_q_}, &ahead);
+    fresh_ = false;
   }
 
   // Row i: scores become the weights that dropout keeps, and the weights' gradient becomes the scores'.
@@ -136,6 +138,7 @@ class Backward : AttentionTask {
   const Matrix d_k_, d_v_;    // [columns, D]
   const Matrix d_out_, d_q_;  // [rows, D]; d_out_ carries dropout's rescaling
   const Matrix d_s_;          // [rows, BK]
+  bool fresh_ = true;  // d_q_ holds nothing yet
   float delta_[BQ];
 };
 

@@ -37,16 +37,19 @@ class Forward : AttentionTask {
     expect_block(a.out);
     expect_next_block(a.q);
     if (is_last_block()) expect_keys(a.k, sequence + a.chunks), expect_keys(a.v, sequence + a.chunks);
-    fill_zero(acc_, rows, Dw);
+    fresh_ = true;
     for (Index i = 0; i < rows; ++i) max_[i] = -1e30f, sum_[i] = 0;  // finite, so hidden tiles give 0, not NaN
     for_each_tile(true, [&](Tile tile) { attend(tile); });
     for (Index i = 0; i < rows; ++i) prefix_max[i] = max_[i], prefix_sum[i] = sum_[i];
     for_each_tile(false, [&](Tile tile) { attend(tile); });
 
+    if (fresh_) fill_zero(acc_, rows, Dw);
+    for_each_row(a.out, [&](Index i, auto type, char* row) {
+      store_row(type, acc_.row(i), a.D, row, sum_[i] == 0 ? 0 : a.dropout.rescale / sum_[i]);
+    });
     for (Index i = 0; i < rows; ++i) {
       const bool blind = sum_[i] == 0;
       const Index stat = queries[i].stat;
-      store_rows(acc_.from(i), 1, a.D, row_of(a.out, queries[i]), blind ? 0 : a.dropout.rescale / sum_[i]);
       a.lse[stat] = blind ? INF : max_[i] + __builtin_log2f(sum_[i]);
       if (a.gate) a.gate[stat] = blind ? 0 : prefix_sum[i] * __builtin_exp2f(prefix_max[i] - max_[i]) / sum_[i];
     }
@@ -66,12 +69,13 @@ class Forward : AttentionTask {
     for (Index i = 0; i < rows; i += W) store(decay + i, exp2(read(Float32{}, (char*)decay, i, rows)));
     for (Index i = 0; i < rows; ++i) {
       sum_[i] = sum_[i] * decay[i] + (a.dropout.on ? weigh<true>(i, tile) : weigh<false>(i, tile));
-      for (Index d = 0; d < Dw; d += W) store(acc_.row(i) + d, load(acc_.row(i) + d) * decay[i]);
+      if (!fresh_) load_row(Float32{}, (char*)acc_.row(i), Dw, acc_.row(i), decay[i]);
     }
 
     const Panels values =
         decoding ? as_floats(values_of(tile), tile.count, a.D, {v_memory_, Dw}) : v_.from(tile.column, 0);
-    multiply(rows, a.D, tile.count, s, values, acc_, ahead, {acc_});
+    multiply(rows, a.D, tile.count, s, values, acc_, {fresh_ ? Matrix{} : acc_}, &ahead);
+    fresh_ = false;
   }
 
   static PK_INLINE float row_max(const float* row, Index n, float so_far) {
@@ -102,6 +106,7 @@ class Forward : AttentionTask {
   const Panels k_t_;  // [D, columns]
   const Panels v_;    // [columns, D]
   const Matrix acc_;  // [rows, D]
+  bool fresh_ = true;  // acc_ holds nothing yet
   float max_[BQ], sum_[BQ];
 };
 

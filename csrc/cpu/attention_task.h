@@ -104,14 +104,28 @@ class AttentionTask {
       rows = min(size, total - first);
       lo_ = k_len, hi_ = 0;
       for (Index i = 0; i < rows; ++i) {
-        const Query& query = queries[i] = describe(first + i);
-        load_rows(row_of(a.q, query), 1, a.D, q.from(i), a.scale * LOG2E);
+        const Query& query = describe(i, first + i);
         if (query.visible.lo < query.visible.hi) lo_ = min(lo_, query.visible.lo), hi_ = max(hi_, query.visible.hi);
       }
+      load_block(a.q, q, a.scale * LOG2E);
       ahead.clear();
       first_ = first, following_ = first + a.splits * size, size_ = size;
       body();
     }
+  }
+
+  // Calls `body(i, type, row)` with each query's row of a tensor.
+  template <class Body>
+  PK_INLINE void for_each_row(const Tensor& t, Body body) const {
+    with_type(t.dtype, [&](auto type) __attribute__((always_inline)) {
+      char* const first = rows_of(t, batch).data;
+      const Index head = t.head * element_size(t.dtype), row = t.row * element_size(t.dtype);
+      for (Index i = 0; i < rows; ++i) body(i, type, first + queries[i].head * head + queries[i].position * row);
+    });
+  }
+
+  void load_block(const Tensor& t, Matrix to, float factor) const {
+    for_each_row(t, [&, D = a.D](Index i, auto type, const char* row) { load_row(type, row, D, to.row(i), factor); });
   }
 
   // Looking ahead: to this block's rows of a tensor, to the next block's, and to a sequence's keys.
@@ -143,7 +157,7 @@ class AttentionTask {
   // to = from times the transpose of a tile's keys or values, which are `packed` unless decoding.
   void multiply_by_tile(Matrix from, Tile tile, Rows unpacked, Panels packed, Matrix to) {
     if (decoding) return multiply_unpacked(rows, tile.count, a.D, from, unpacked, to);
-    multiply(rows, tile.count, a.D, from, packed.from(0, tile.column), to, ahead);
+    multiply(rows, tile.count, a.D, from, packed.from(0, tile.column), to, {}, &ahead);
   }
 
   // Turns row i of `s` into base-2 scores, -inf where hidden. `slope` gets the soft cap's, if wanted.
@@ -169,7 +183,7 @@ class AttentionTask {
   Index chunk = 0, kv_head = 0, split = 0;                                // the task
   Index sequence = 0, batch = 0, q_start = 0, q_len = 0, k_start = 0, k_len = 0;  // its current sequence
   Index rows = 0;                                                         // the current block
-  Query queries[BQ];
+  Query queries[BQ] = {};
   Lookahead ahead;
 
  private:
@@ -198,14 +212,14 @@ class AttentionTask {
     ahead.add(rows_of(t, a.cu_q ? 0 : n, kv_head * group, start), min(cdiv(size_, group), end - start), group * a.D);
   }
 
-  Query describe(Index index) {
+  const Query& describe(Index slot, Index index) {
     const Index i = group == 1 ? index : index / group, g = index - i * group;
-    Query query{};
+    Query& query = queries[slot];
     query.head = kv_head * group + g;
     query.position = q_start + i;
     query.stat = (batch * a.H + query.head) * a.Sq + query.position;
     query.visible = {0, k_len, true};
-    query.bias = row_of(a.bias, query).from(0, k_start);
+    if (a.bias.data) query.bias = row_of(a.bias, query).from(0, k_start);
     if (a.mask.data) {
       query.mask = row_of(a.mask, query).from(0, k_start);
       if (query.mask.data != scanned_) last_scan_ = scan_mask(query.mask, k_len);  // padding is scanned once

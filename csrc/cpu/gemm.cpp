@@ -5,103 +5,122 @@ namespace {
 
 constexpr Index KC = W == 16 ? 128 : 256;  // a panel of b this deep stays in the first-level cache
 
-// ROWS x VECTORS results in registers, for `blocks` blocks of rows in turn.
+constexpr Index SHALLOW = 32;              // a product no deeper than this is bound by writing its result
+
+// A product from some row and column on.
+struct Product {
+  Index K;
+  Left a;
+  Panels b;
+  Matrix c;
+  Addend addend;
+
+  PK_INLINE Product from(Index row, Index col) const {
+    const Matrix added = addend.matrix.data ? addend.matrix.from(row, col) : Matrix{};
+    return {K, {a.data + row * a.row, a.row, a.step}, b.from(0, col), c.from(row, col),
+            {added, addend.bias ? addend.bias + col : nullptr}};
+  }
+};
+
+// Blocks of ROWS x VECTORS results, each kept in registers: `blocks` of them, going down or across.
 template <int ROWS, int VECTORS, bool TRANSPOSED>
-void micro_kernel(Index blocks, Index K, const Left& a, const Panels& b, const Matrix& c, Lookahead& ahead, const Addend& addend) {
-  const Index a_row = TRANSPOSED ? 1 : a.row, a_step = TRANSPOSED ? a.step : 1;
-  const Index b_row = b.row, b_vector = b.vector, c_stride = c.stride;
-  for (Index first = 0; first < blocks * ROWS; first += ROWS) {
-    ahead.advance(1 + K / 48);
-    float* const target = c.row(first);
+void micro_kernel(const Product& p, Index blocks, bool across, Lookahead* ahead) {
+  const Index K = p.K, a_row = TRANSPOSED ? 1 : p.a.row, a_step = TRANSPOSED ? p.a.step : 1;
+  const Index b_row = p.b.row, b_vector = p.b.vector, pieces = 1 + K / 48;
+  for (Index block = 0; block < blocks; ++block) {
+    const Index row = across ? 0 : block * ROWS, vector = across ? block * VECTORS : 0;
+    if (ahead) ahead->advance(pieces);
     Vec acc[ROWS][VECTORS];
-#pragma GCC unroll 6
-    for (int i = 0; i < ROWS; ++i) {
-      __builtin_prefetch(target + i * c_stride, 1);
-#pragma GCC unroll 4
-      for (int j = 0; j < VECTORS; ++j) acc[i][j] = Vec{};
-    }
-    const float *left = a.data + first * a_row, *right = b.data;
-#pragma GCC unroll 4
-    for (Index k = 0; k < K; ++k, left += a_step, right += b_row) {
-      Vec across[VECTORS];
-#pragma GCC unroll 4
-      for (int j = 0; j < VECTORS; ++j) across[j] = load(right + j * b_vector);
-#pragma GCC unroll 6
-      for (int i = 0; i < ROWS; ++i) {
-        const Vec down = splat(left[i * a_row]);
-#pragma GCC unroll 4
-        for (int j = 0; j < VECTORS; ++j) acc[i][j] += down * across[j];
-      }
-    }
-    auto add = [&](const float* from, Index stride) __attribute__((always_inline)) {
-#pragma GCC unroll 6
-      for (int i = 0; i < ROWS; ++i)
-#pragma GCC unroll 4
-        for (int j = 0; j < VECTORS; ++j) acc[i][j] += load(from + i * stride + j * W);
-    };
-    if (addend.bias) add(addend.bias, 0);
-    if (addend.matrix.data) add(addend.matrix.row(first), addend.matrix.stride);
 #pragma GCC unroll 6
     for (int i = 0; i < ROWS; ++i)
 #pragma GCC unroll 4
-      for (int j = 0; j < VECTORS; ++j) store(target + i * c_stride + j * W, acc[i][j]);
+      for (int j = 0; j < VECTORS; ++j) acc[i][j] = Vec{};
+    if (K > 64)
+#pragma GCC unroll 6
+      for (int i = 0; i < ROWS; ++i) __builtin_prefetch(p.c.row(row + i) + vector * W, 1);
+    const float *left = p.a.data + row * a_row, *right = p.b.data + vector * b_vector;
+#pragma GCC unroll 4
+    for (Index k = 0; k < K; ++k, left += a_step, right += b_row) {
+      Vec rights[VECTORS];
+#pragma GCC unroll 4
+      for (int j = 0; j < VECTORS; ++j) rights[j] = load(right + j * b_vector);
+#pragma GCC unroll 6
+      for (int i = 0; i < ROWS; ++i) {
+        const Vec one = splat(left[i * a_row]);
+#pragma GCC unroll 4
+        for (int j = 0; j < VECTORS; ++j) acc[i][j] += one * rights[j];
+      }
+    }
+    auto each = [&](auto* at, Index stride, auto visit) __attribute__((always_inline)) {
+#pragma GCC unroll 6
+      for (int i = 0; i < ROWS; ++i)
+#pragma GCC unroll 4
+        for (int j = 0; j < VECTORS; ++j) visit(acc[i][j], at + i * stride + (vector + j) * W);
+    };
+    auto add = [](Vec& result, const float* from) { result += load(from); };
+    if (p.addend.bias) each(p.addend.bias, 0, add);
+    if (p.addend.matrix.data) each(p.addend.matrix.row(row), p.addend.matrix.stride, add);
+    each(p.c.row(row), p.c.stride, [](Vec result, float* to) { store(to, result); });
   }
 }
 
-using MicroKernel = void (*)(Index, Index, const Left&, const Panels&, const Matrix&, Lookahead&, const Addend&);
-
-template <bool TRANSPOSED, int ROWS = MR, int VECTORS = NV>
-PK_INLINE MicroKernel micro_kernel_for(Index rows, Index vectors) {
+template <int ROWS = MR, int VECTORS = NV>
+PK_INLINE void run(const Product& p, Index rows, Index vectors, Index blocks, bool across, Lookahead* ahead) {
   if constexpr (ROWS > 1)
-    if (rows < ROWS) return micro_kernel_for<TRANSPOSED, ROWS - 1, VECTORS>(rows, vectors);
+    if (rows < ROWS) return run<ROWS - 1, VECTORS>(p, rows, vectors, blocks, across, ahead);
   if constexpr (VECTORS > 1)
-    if (vectors < VECTORS) return micro_kernel_for<TRANSPOSED, ROWS, VECTORS - 1>(rows, vectors);
-  return micro_kernel<ROWS, VECTORS, TRANSPOSED>;
+    if (vectors < VECTORS) return run<ROWS, VECTORS - 1>(p, rows, vectors, blocks, across, ahead);
+  (p.a.step == 1 ? micro_kernel<ROWS, VECTORS, false> : micro_kernel<ROWS, VECTORS, true>)(p, blocks, across, ahead);
 }
 
-PK_INLINE Addend moved(Addend addend, Index row, Index col) {
-  return {addend.matrix.data ? addend.matrix.from(row, col) : Matrix{}, addend.bias ? addend.bias + col : nullptr};
-}
-
-// One panel of b, `vectors` wide, against all rows of a.
-void sweep(Index M, Index vectors, Index K, Left a, Panels b, Matrix c, Lookahead& ahead, Addend addend) {
-  auto run = [&](Index first, Index rows, Index blocks) {
-    const MicroKernel kernel = a.step == 1 ? micro_kernel_for<false>(rows, vectors) : micro_kernel_for<true>(rows, vectors);
-    kernel(blocks, K, {a.data + first * a.row, a.row, a.step}, b, c.from(first), ahead, moved(addend, first, 0));
-  };
-  // A block of under four rows has too few sums in flight to hide their latency: share out the last two.
+// Calls `body(first, rows, blocks)` for runs of equal blocks that cover M rows. A block of under four rows
+// has too few sums in flight to hide their latency, so the last two blocks share such a rest.
+template <class Body>
+PK_INLINE void split_rows(Index M, Body body) {
   const Index rest = M % MR, whole = M / MR - (rest && rest < 4 && M > MR), tail = M - whole * MR;
-  if (whole) run(0, MR, whole);
-  if (tail > MR) {
-    run(whole * MR, 4, 1);
-    run(whole * MR + 4, tail - 4, 1);
-  } else if (tail) {
-    run(whole * MR, tail, 1);
+  if (whole) body(0, MR, whole);
+  if (tail > MR) body(whole * MR, 4, 1);
+  if (tail) body(tail > MR ? M - tail + 4 : M - tail, tail > MR ? tail - 4 : tail, 1);
+}
+
+// Along the rows of c, as the processor's own prefetcher expects.
+void multiply_across(Index M, Index vectors, const Product& p, Lookahead* ahead) {
+  split_rows(M, [&](Index first, Index rows, Index blocks) {
+    for (Index row = first; row < first + blocks * rows; row += rows) {
+      run(p.from(row, 0), rows, NV, vectors / NV, true, ahead);
+      if (vectors % NV) run(p.from(row, vectors / NV * NV * W), rows, vectors % NV, 1, true, ahead);
+    }
+  });
+}
+
+// Each panel of b stays in the first-level cache while all rows of a pass it.
+void multiply_down(Index M, Index vectors, const Product& p, Lookahead* ahead) {
+  alignas(64) float copy[KC * NV * W];
+  // Rows far apart share a few cache sets and would evict each other, so such a panel is copied.
+  const bool copied = M > MR && p.K <= KC && p.b.row * p.K > 8192 && p.b.row % 64 == 0;
+  for (Index vector = 0; vector < vectors; vector += NV) {
+    const Index width = min(NV, vectors - vector);
+    Product panel = p.from(0, vector * W);
+    if (copied) {
+      for (Index k = 0; k < p.K; ++k)
+        for (Index j = 0; j < NV; ++j)
+          if (j < width) store(copy + (k * NV + j) * W, load(panel.b.data + k * p.b.row + j * p.b.vector));
+      panel.b = {copy, NV * W, W};
+    }
+    split_rows(M, [&](Index first, Index rows, Index blocks) { run(panel.from(first, 0), rows, width, blocks, false, ahead); });
   }
 }
 
 }  // namespace
 
-void multiply(Index M, Index N, Index K, Left a, Panels b, Matrix c, Lookahead& ahead, Addend addend) {
-  alignas(64) float panel[KC * NV * W];
-  const Index depth = cdiv(K, cdiv(K, KC));
-  // Rows far apart share a few cache sets and would evict each other, so a panel that is reused is copied.
-  const bool copy = M > MR && b.row * depth > 8192 && b.row % 64 == 0;
-  for (Index k = 0; k < K; k += depth) {
-    const Index steps = min(depth, K - k);
-    for (Index col = 0; col < N; col += NV * W) {
-      const Index vectors = min(NV, cdiv(N - col, W));
-      Panels right = b.from(k, col);
-      if (copy) {
-        for (Index i = 0; i < steps; ++i)
-          for (Index j = 0; j < NV; ++j)
-            if (j < vectors) store(panel + (i * NV + j) * W, load(right.data + i * right.row + j * right.vector));
-        right = {panel, NV * W, W};
-      }
-      sweep(M, vectors, steps, {a.data + k * a.step, a.row, a.step}, right, c.from(0, col), ahead,
-            moved(k ? Addend{c} : addend, 0, col));
-    }
-  }
+void multiply(Index M, Index N, Index K, Left a, Panels b, Matrix c, Addend addend, Lookahead* ahead) {
+  const Index vectors = cdiv(N, W);
+  if (K <= SHALLOW && vectors > 2 * NV) return multiply_across(M, vectors, {K, a, b, c, addend}, ahead);
+  // With a single panel nothing of a is used twice, and it is better read in long runs.
+  const Index depth = K <= KC ? K : cdiv(K, cdiv(K, vectors <= NV ? 4 * KC : KC));
+  for (Index k = 0; k < K; k += depth)
+    multiply_down(M, vectors,
+                  {min(depth, K - k), {a.data + k * a.step, a.row, a.step}, b.from(k, 0), c, k ? Addend{c} : addend}, ahead);
 }
 
 void multiply_unpacked(Index M, Index N, Index K, Matrix a, Rows b, Matrix c) {

@@ -27,7 +27,7 @@ struct Addend {
 };
 
 // c [M, N] = a [M, K] b [K, N] + addend. Columns are computed up to a whole vector.
-void multiply(Index M, Index N, Index K, Left a, Panels b, Matrix c, Lookahead& ahead, Addend addend = {});
+void multiply(Index M, Index N, Index K, Left a, Panels b, Matrix c, Addend addend = {}, Lookahead* ahead = nullptr);
 
 // c [M, N] = a [M, K] b^T by dot products, for FEW_ROWS; b [N, K] is read where it lies.
 void multiply_unpacked(Index M, Index N, Index K, Matrix a, Rows b, Matrix c);

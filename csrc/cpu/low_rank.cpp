@@ -11,7 +11,7 @@ namespace {
 // At a small rank memory is the limit, and short blocks keep the wide rows in the cache. At a large one
 // the weights do not fit there, and tall blocks pay for fetching them.
 Index block_rows(const LowRank& a, Index rows) {
-  const Index most = a.rank <= 64 ? 48 : 192;
+  const Index most = a.rank <= 64 ? 24 : 192;
   return round_up(cdiv(rows, cdiv(rows, most)), MR);
 }
 
@@ -156,21 +156,14 @@ void low_rank_forward(const LowRank& a, const LowRankOutput& o, int threads) {
     const Scratch z_memory(size, a.hidden_width);
     const Matrix z = z_memory;
     fill_zero(z, size, a.hidden_width);
-    Lookahead ahead;
-    Index task, following;
-    for (bool more = tasks.next(task); more; task = following) {
+    for (Index task; tasks.next(task);) {
       const Index first = task * size, rows = min(size, a.rows - first);
-      more = tasks.next(following);
-      ahead.clear();
-      ahead.add(rows_of(o.residual).from(first), rows, a.out);
-      ahead.add(rows_of(o.out).from(first), rows, a.out);
-      if (more) ahead.add(rows_of(a.x).from(following * size), min(size, a.rows - following * size), a.in);
       const Matrix x = as_floats(rows_of(a.x).from(first), rows, a.in, x_spare);
       if (few) {
         multiply_unpacked(rows, a.rank, a.in, x, rows_of(a.down), z);
         for (Index i = 0; down_bias && i < rows; ++i) add_rows({down_bias, 0}, 1, a.rank, z.row(i));
       } else {
-        multiply(rows, a.rank, a.in, x, down_t, z, ahead, {{}, down_bias});
+        multiply(rows, a.rank, a.in, x, down_t, z, {{}, down_bias});
       }
       if (a.preact.data) store_rows(z, rows, a.hidden_width, rows_of(a.preact).from(first));
       middle.activate(z, first, rows);
@@ -187,7 +180,7 @@ void low_rank_forward(const LowRank& a, const LowRankOutput& o, int threads) {
           if (residual.data) add_rows(as_floats(residual.from(i), 1, a.out, spare), 1, a.out, y.row(i));
         }
       } else {
-        multiply(rows, a.out, a.rank, z, up_t, y, ahead, {residual.data ? as_floats(residual, rows, a.out, y) : Matrix{}, up_bias});
+        multiply(rows, a.out, a.rank, z, up_t, y, {residual.data ? as_floats(residual, rows, a.out, y) : Matrix{}, up_bias});
       }
       if (!direct) store_rows(y, rows, a.out, out);
     }
@@ -211,13 +204,9 @@ void low_rank_backward(const LowRank& a, const LowRankGrads& g, int threads) {
     const Index begin = slot * share, end = min(begin + share, a.rows);
     for (Index first = begin; first < end; first += size) {
       const Index rows = min(size, end - first);
-      Lookahead ahead;
-      if (g.d_down.data) ahead.add(rows_of(a.x).from(first), rows, a.in);
-      ahead.add(rows_of(g.d_x).from(first), rows, a.in);
-      ahead.add(rows_of(g.d_out).from(first + rows), min(size, end - first - rows), a.out);
       auto add_product = [&](const Partial& grad, Index cols, Matrix narrow, Matrix wide) {
         const Matrix total = grad.of(slot);
-        multiply(a.rank, cols, rows, transposed(narrow), wide, total, ahead, {first == begin ? Matrix{} : total});
+        multiply(a.rank, cols, rows, transposed(narrow), wide, total, {first == begin ? Matrix{} : total});
       };
       auto add_column_sums = [&](const Partial& grad, Index cols, Matrix from) {
         if (first == begin) fill_zero(grad.of(slot), 1, cols);
@@ -229,7 +218,7 @@ void low_rank_backward(const LowRank& a, const LowRankGrads& g, int threads) {
       const Matrix d_y = as_floats(rows_of(g.d_out).from(first), rows, a.out, d_y_spare);
       load_rows(rows_of(a.hidden).from(first), rows, a.hidden_width, h);
       if (g.d_up_bias.data) add_column_sums(d_up_bias, a.out, d_y);
-      if (through_hidden) multiply(rows, a.rank, a.out, d_y, up, d_z, ahead);
+      if (through_hidden) multiply(rows, a.rank, a.out, d_y, up, d_z);
       if (g.d_up.data) add_product(d_up_t, a.out, h, d_y);
       if (!through_hidden) continue;
 
@@ -240,7 +229,7 @@ void low_rank_backward(const LowRank& a, const LowRankGrads& g, int threads) {
       if (g.d_x.data) {
         const Rows target = rows_of(g.d_x).from(first);
         const Matrix d_x = direct ? Matrix{(float*)target.data, target.stride} : x_spare;
-        multiply(rows, a.in, a.rank, Matrix(d_z), down, d_x, ahead, {g.adds_x ? d_y : Matrix{}});
+        multiply(rows, a.in, a.rank, Matrix(d_z), down, d_x, {g.adds_x ? d_y : Matrix{}});
         if (!direct) store_rows(d_x, rows, a.in, target);
       }
     }

@@ -42,23 +42,32 @@ inline void fill_zero(Matrix to, Index rows, Index cols) {
     for (Index j = 0; j < cols; j += W) store(to.row(i) + j, Vec{});
 }
 
+// Whole vectors have a loop of their own, free of the test for a row's end.
+template <class T>
+PK_INLINE void load_row(T type, const char* from, Index cols, float* to, float factor) {
+  Index j = 0;
+#pragma GCC unroll 4
+  for (; j + W <= cols; j += W) store(to + j, read(type, from, j, j + W) * factor);
+  if (j < cols) store(to + j, read(type, from, j, cols) * factor);
+}
+
+template <class T>
+PK_INLINE void store_row(T type, const float* from, Index cols, char* to, float factor) {
+  Index j = 0;
+#pragma GCC unroll 4
+  for (; j + W <= cols; j += W) write(type, to, j, j + W, load(from + j) * factor);
+  if (j < cols) write(type, to, j, cols, load(from + j) * factor);
+}
+
 inline void load_rows(Rows from, Index rows, Index cols, Matrix to, float factor = 1) {
-  with_type(from.dtype, [&](auto type) {
-    for (Index i = 0; i < rows; ++i) {
-      const char* source = from.row(i);
-      float* target = to.row(i);
-      for (Index j = 0; j < cols; j += W) store(target + j, read(type, source, j, cols) * factor);
-    }
+  with_type(from.dtype, [=](auto type) {
+    for (Index i = 0; i < rows; ++i) load_row(type, from.row(i), cols, to.row(i), factor);
   });
 }
 
 inline void store_rows(Matrix from, Index rows, Index cols, Rows to, float factor = 1) {
-  with_type(to.dtype, [&](auto type) {
-    for (Index i = 0; i < rows; ++i) {
-      const float* source = from.row(i);
-      char* target = to.row(i);
-      for (Index j = 0; j < cols; j += W) write(type, target, j, cols, load(source + j) * factor);
-    }
+  with_type(to.dtype, [=](auto type) {
+    for (Index i = 0; i < rows; ++i) store_row(type, from.row(i), cols, to.row(i), factor);
   });
 }
 
@@ -82,7 +91,7 @@ struct Panels {
 };
 
 inline void pack(Rows from, Index rows, Index cols, Panels to) {
-  with_type(from.dtype, [&](auto type) {
+  with_type(from.dtype, [=](auto type) {
     for (Index i = 0; i < rows; ++i) {
       const char* source = from.row(i);
       float* target = to.from(i, 0).data;
@@ -93,7 +102,7 @@ inline void pack(Rows from, Index rows, Index cols, Panels to) {
 
 // Packs the transpose: `to` gets `cols` rows of `rows` elements.
 inline void pack_transposed(Rows from, Index rows, Index cols, Panels to) {
-  with_type(from.dtype, [&](auto type) {
+  with_type(from.dtype, [=](auto type) {
     for (Index i = 0; i < rows; i += W)
       for (Index j = 0; j < cols; j += W) {
         float* target = to.from(j, i).data;

@@ -69,6 +69,13 @@ def view(tensor: Tensor | None) -> View:
     return tensor.data_ptr(), _DTYPE_CODES[tensor.dtype], outer[0], outer[1], outer[2]
 
 
+def expect_writes(*tensors: Tensor | None) -> None:
+    """Spare a kernel the page faults of the large, new and dense tensors that it is about to fill."""
+    for tensor in tensors:
+        if tensor is not None and tensor.nbytes >= 1 << 21:
+            extension().expect_writes(tensor.data_ptr(), tensor.nbytes)
+
+
 def address(tensor: Tensor | None) -> int:
     """Of a tensor that the kernel reads as one dense array."""
     if tensor is not None and not (tensor.is_cpu and tensor.is_contiguous()):

@@ -17,9 +17,11 @@ def forward(call: Call, out: Tensor, saved: Saved) -> None:
     call = call._replace(x=native.unit_stride(call.x))
     addends = (call.down_bias, call.up_bias, call.x if call.adds_x else call.residual)
     tensors = [None if t is None else native.unit_stride(t) for t in addends]
+    native.expect_writes(out, *saved)
     _run("low_rank_forward", call, saved, (*map(native.view, tensors), native.view(out)))
 
 
 def backward(call: Call, d_out: Tensor, saved: Saved, grads: Grads) -> None:
     d_out = native.unit_stride(d_out)
+    native.expect_writes(*grads)
     _run("low_rank_backward", call, saved, (native.view(d_out), call.adds_x, *map(native.view, grads)))

@@ -41,6 +41,7 @@ def _run(
 
 
 def forward(call: Call, out: Tensor, lse: Tensor, gate: Tensor | None) -> None:
+    native.expect_writes(out)
     _run("attention_forward", call, _share_out(call), out, lse, gate)
 
 
@@ -63,6 +64,7 @@ def backward(
     prefix_parts = [None if g is None else lse.new_empty(chunks * splits, *g.shape[1:]) for g in (d_prefix_k, d_prefix_v)]
 
     d_out = native.unit_stride(upstream.d_out)
+    native.expect_writes(d_q, *key_parts)
     targets = map(native.view, (d_q, *key_parts, *prefix_parts, bias_parts))
     grads = (native.view(d_out), native.address(upstream.d_gate), *targets)
     _run("attention_backward", call, (chunks, splits), upstream.out, lse, upstream.gate, grads)
