@@ -44,7 +44,16 @@ PK_INLINE Index cdiv(Index a, Index b) { return (a + b - 1) / b; }
 PK_INLINE Index round_up(Index a, Index b) { return cdiv(a, b) * b; }
 
 PK_INLINE Vec splat(float x) { return x - Vec{}; }
-PK_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+// b where either is NaN.
+PK_INLINE Vec max(Vec a, Vec b) {
+#if defined(__AVX512F__)
+  return _mm512_max_ps(a, b);
+#elif defined(__AVX2__)
+  return _mm256_max_ps(a, b);
+#else
+  return a > b ? a : b;
+#endif
+}
 PK_INLINE Vec keep(Ints where, Vec x) { return (Vec)(where & (Ints)x); }
 PK_INLINE Vec load(const float* p) { return *(const UnalignedVec*)p; }
 PK_INLINE void store(float* p, Vec x) { *(UnalignedVec*)p = x; }
