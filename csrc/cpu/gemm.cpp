@@ -5,7 +5,7 @@ namespace {
 
 constexpr Index KC = W == 16 ? 128 : 256;  // a panel of b this deep stays in the first-level cache
 
-constexpr Index SHALLOW = 32;              // a product no deeper than this is bound by writing its result
+constexpr Index SHALLOW = 64;              // a product no deeper than this is bound by writing its result
 
 // A product from some row and column on.
 struct Product {
@@ -35,7 +35,7 @@ void micro_kernel(const Product& p, Index blocks, bool across, Lookahead* ahead)
     for (int i = 0; i < ROWS; ++i)
 #pragma GCC unroll 4
       for (int j = 0; j < VECTORS; ++j) acc[i][j] = Vec{};
-    if (K > 64)
+    if (K > 24)
 #pragma GCC unroll 6
       for (int i = 0; i < ROWS; ++i) __builtin_prefetch(p.c.row(row + i) + vector * W, 1);
     const float *left = p.a.data + row * a_row, *right = p.b.data + vector * b_vector;
