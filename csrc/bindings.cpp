@@ -72,8 +72,12 @@ class Fields {
   }
   static void assign(py::handle item, DType& field) { field = DType(item.cast<int>()); }
   static void assign(py::handle item, Activation& field) { field = Activation(item.cast<int>()); }
-  static void assign(py::handle item, Tensor& t) { read(item.cast<py::tuple>(), t.data, t.dtype, t.batch, t.head, t.row); }
-  static void assign(py::handle item, Dropout& d) { read(item.cast<py::tuple>(), d.seed, d.half_threshold, d.rescale, d.on); }
+  static void assign(py::handle item, Tensor& t) {
+    read(item.cast<py::tuple>(), t.data, t.dtype, t.batch, t.head, t.row);
+  }
+  static void assign(py::handle item, Dropout& d) {
+    read(item.cast<py::tuple>(), d.seed, d.half_threshold, d.rescale, d.on);
+  }
 };
 
 Attention attention_from(const py::tuple& items) {

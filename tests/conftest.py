@@ -6,6 +6,7 @@ machine's instruction sets, and Triton on the GPU where there is one.
 
 import os
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,7 +17,9 @@ from peft_kernels.backends import native
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 
 if INTERPRETED:
@@ -26,6 +29,11 @@ if INTERPRETED:
     TARGETS = ["interpreter"]
 else:
     TARGETS = [*native.instruction_sets(), *(["gpu"] if torch.cuda.is_available() else [])]
+
+if os.environ.get("PEFT_KERNELS_SANITIZE") == "1":
+    assert b"__asan_report" in Path(native.extension().__file__).read_bytes(), (
+        "the sanitized build is not the one loaded"
+    )
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
@@ -107,7 +115,10 @@ def pytest_collection_modifyitems(config, items):
     """A test marked `on(...)` is for those targets alone; "cpu" stands for the best instruction set."""
 
     def wanted(item):
-        marker, name = item.get_closest_marker("on"), getattr(item, "callspec", None) and item.callspec.params.get("target")
+        marker, name = (
+            item.get_closest_marker("on"),
+            getattr(item, "callspec", None) and item.callspec.params.get("target"),
+        )
         return marker is None or name in marker.args or ("cpu" in marker.args and name == native.instruction_sets()[0])
 
     items[:] = filter(wanted, items)

@@ -101,7 +101,8 @@ class Backward : AttentionTask {
       a.dropout.on ? score_grads<true>(i, tile) : score_grads<false>(i, tile);
       float* const d_s = d_s_.row(i);
       if (want_bias) {
-        char* const sums = rows_of(g.d_bias, chunk, queries[i].head, queries[i].position).from(0, k_start + tile.first).data;
+        char* const sums =
+            rows_of(g.d_bias, chunk, queries[i].head, queries[i].position).from(0, k_start + tile.first).data;
         for (Index j = 0; j < n; j += W) write(Float32{}, sums, j, n, read(Float32{}, sums, j, n) + load(d_s + j));
       }
       for (Index j = 0; a.softcap && j < n; j += W) store(d_s + j, load(d_s + j) * load(slope_ + j));
@@ -138,7 +139,7 @@ class Backward : AttentionTask {
   const Matrix d_k_, d_v_;    // [columns, D]
   const Matrix d_out_, d_q_;  // [rows, D]; d_out_ carries dropout's rescaling
   const Matrix d_s_;          // [rows, BK]
-  bool fresh_ = true;  // d_q_ holds nothing yet
+  bool fresh_ = true;         // d_q_ holds nothing yet
   float delta_[BQ];
 };
 

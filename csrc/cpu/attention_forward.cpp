@@ -103,9 +103,9 @@ class Forward : AttentionTask {
   }
 
   Buffer k_memory_, v_memory_, acc_memory_;
-  const Panels k_t_;  // [D, columns]
-  const Panels v_;    // [columns, D]
-  const Matrix acc_;  // [rows, D]
+  const Panels k_t_;   // [D, columns]
+  const Panels v_;     // [columns, D]
+  const Matrix acc_;   // [rows, D]
   bool fresh_ = true;  // acc_ holds nothing yet
   float max_[BQ], sum_[BQ];
 };

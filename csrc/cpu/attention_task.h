@@ -179,10 +179,10 @@ class AttentionTask {
 
   const Attention& a;
   const Index BK, group, Dw, Lw, columns, stride;
-  const bool decoding;  // so few queries that keys and values are read where they lie
-  Index chunk = 0, kv_head = 0, split = 0;                                // the task
+  const bool decoding;                      // so few queries that keys and values are read where they lie
+  Index chunk = 0, kv_head = 0, split = 0;  // the task
   Index sequence = 0, batch = 0, q_start = 0, q_len = 0, k_start = 0, k_len = 0;  // its current sequence
-  Index rows = 0;                                                         // the current block
+  Index rows = 0;                                                                 // the current block
   Query queries[BQ] = {};
   Lookahead ahead;
 
@@ -255,7 +255,7 @@ class AttentionTask {
   }
 
   Index first_ = 0, following_ = 0, size_ = 0;  // where this block and the next begin, and their full size
-  Index lo_ = 0, hi_ = 0;  // the keys that some query of the block sees
+  Index lo_ = 0, hi_ = 0;                       // the keys that some query of the block sees
   const char* scanned_ = nullptr;
   Visible last_scan_{};
 };

@@ -46,8 +46,8 @@ struct Normal {
 PK_INLINE Normal normal(Vec z) {
   const Vec bell = exp2(z * z * (-0.5f * LOG2E)), t = 1.0f / (1.0f + 0.3f * abs(z));
   const Vec tail = bell * t *
-                   polynomial(t, 0.121403269f, 0.0992075875f, 0.205747604f, -0.147995189f, 0.365280986f,
-                              -0.163823217f, 0.0201789197f);
+                   polynomial(t, 0.121403269f, 0.0992075875f, 0.205747604f, -0.147995189f, 0.365280986f, -0.163823217f,
+                              0.0201789197f);
   return {z < 0.0f ? tail : 1.0f - tail, bell * 0.398942280f};
 }
 

@@ -5,7 +5,7 @@ namespace {
 
 constexpr Index KC = W == 16 ? 128 : 256;  // a panel of b this deep stays in the first-level cache
 
-constexpr Index SHALLOW = 64;              // a product no deeper than this is bound by writing its result
+constexpr Index SHALLOW = 64;  // a product no deeper than this is bound by writing its result
 
 // A product from some row and column on.
 struct Product {
@@ -17,7 +17,10 @@ struct Product {
 
   PK_INLINE Product from(Index row, Index col) const {
     const Matrix added = addend.matrix.data ? addend.matrix.from(row, col) : Matrix{};
-    return {K, {a.data + row * a.row, a.row, a.step}, b.from(0, col), c.from(row, col),
+    return {K,
+            {a.data + row * a.row, a.row, a.step},
+            b.from(0, col),
+            c.from(row, col),
             {added, addend.bias ? addend.bias + col : nullptr}};
   }
 };
@@ -107,7 +110,9 @@ void multiply_down(Index M, Index vectors, const Product& p, Lookahead* ahead) {
           if (j < width) store(copy + (k * NV + j) * W, load(panel.b.data + k * p.b.row + j * p.b.vector));
       panel.b = {copy, NV * W, W};
     }
-    split_rows(M, [&](Index first, Index rows, Index blocks) { run(panel.from(first, 0), rows, width, blocks, false, ahead); });
+    split_rows(M, [&](Index first, Index rows, Index blocks) {
+      run(panel.from(first, 0), rows, width, blocks, false, ahead);
+    });
   }
 }
 
@@ -120,7 +125,8 @@ void multiply(Index M, Index N, Index K, Left a, Panels b, Matrix c, Addend adde
   const Index depth = K <= KC ? K : cdiv(K, cdiv(K, vectors <= NV ? 4 * KC : KC));
   for (Index k = 0; k < K; k += depth)
     multiply_down(M, vectors,
-                  {min(depth, K - k), {a.data + k * a.step, a.row, a.step}, b.from(k, 0), c, k ? Addend{c} : addend}, ahead);
+                  {min(depth, K - k), {a.data + k * a.step, a.row, a.step}, b.from(k, 0), c, k ? Addend{c} : addend},
+                  ahead);
 }
 
 void multiply_unpacked(Index M, Index N, Index K, Matrix a, Rows b, Matrix c) {

@@ -6,9 +6,9 @@
 
 namespace pk::PK_ISA {
 
-constexpr Index MR = 6;               // rows of the block of results that stays in registers
+constexpr Index MR = 6;                // rows of the block of results that stays in registers
 constexpr Index NV = W == 16 ? 4 : 2;  // its vectors across
-constexpr Index FEW_ROWS = 4;         // up to here, packing an operand costs more than it saves
+constexpr Index FEW_ROWS = 4;          // up to here, packing an operand costs more than it saves
 
 // The left operand: element (i, k) is at data + i * row + k * step, and one of the two is 1.
 struct Left {

@@ -180,7 +180,8 @@ void low_rank_forward(const LowRank& a, const LowRankOutput& o, int threads) {
           if (residual.data) add_rows(as_floats(residual.from(i), 1, a.out, spare), 1, a.out, y.row(i));
         }
       } else {
-        multiply(rows, a.out, a.rank, z, up_t, y, {residual.data ? as_floats(residual, rows, a.out, y) : Matrix{}, up_bias});
+        multiply(rows, a.out, a.rank, z, up_t, y,
+                 {residual.data ? as_floats(residual, rows, a.out, y) : Matrix{}, up_bias});
       }
       if (!direct) store_rows(y, rows, a.out, out);
     }

@@ -13,6 +13,9 @@ class Ceilings:
     flops: float  # a second, of the vendor's large matrix product
     bandwidth: float  # bytes read and written a second by a large copy
 
+    def or_higher(self, other: "Ceilings") -> "Ceilings":
+        return Ceilings(max(self.flops, other.flops), max(self.bandwidth, other.bandwidth))
+
     def seconds(self, flops: float, moved: float, device: torch.device) -> float:
         # A CPU's cache holds the benchmarks' tensors, so memory sets no floor there.
         return max(flops / self.flops, 0 if device.type == "cpu" else moved / self.bandwidth)
@@ -22,8 +25,8 @@ def measure_ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
     on_cpu = device.type == "cpu"
     size = 1536 if on_cpu else 8192
     a, b, c = torch.randn(3, size, size, device=device, dtype=torch.float32 if on_cpu else dtype)  # we sum in float32
-    source, target = torch.ones(2, 1 << (25 if on_cpu else 28), device=device)
-    times = interleave({"mm": lambda: torch.mm(a, b, out=c), "copy": lambda: target.copy_(source)}, device, 7)
+    source, target = torch.ones(2, 1 << (24 if on_cpu else 28), device=device)
+    times = interleave({"mm": lambda: torch.mm(a, b, out=c), "copy": lambda: target.copy_(source)}, device, 3)
     return Ceilings(2 * size**3 / min(times["mm"]), 2 * source.nbytes / min(times["copy"]))
 
 

@@ -1,7 +1,9 @@
 """One benchmark's run: every contender forward and backward, side by side."""
 
+import dataclasses
 import statistics
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -24,7 +26,7 @@ def training_step(forward: peers.Forward, inputs: Inputs) -> timing.Step:
 
 
 def run(
-    benchmark: Benchmark, device: torch.device, dtype: torch.dtype, ceilings: limits.Ceilings,
+    benchmark: Benchmark, device: torch.device, dtype: torch.dtype,
     backend: str | None = None, rounds: int = 15, compiled: bool = True,
 ) -> dict[str, Any]:  # fmt: skip
     problem = benchmark.problem
@@ -52,7 +54,6 @@ def run(
 
     rivals = [name for name in results if name != peers.OURS and not name.startswith(peers.NO_PREFIX)]
     fastest = min(rivals, key=lambda name: results[name]["ms"])
-    flops, moved = limits.necessary_flops(problem, inputs), limits.necessary_bytes(problem, inputs)
     return {
         "name": benchmark.name,
         "contenders": results,
@@ -60,7 +61,19 @@ def run(
         "fastest_peer": fastest,
         "speedup": results[fastest]["ms"] / results[peers.OURS]["ms"],
         "target": benchmark.target,
-        "flops": flops,
-        "bytes": moved,
-        "limit_ms": 1e3 * ceilings.seconds(flops, moved, device),
+        "flops": limits.necessary_flops(problem, inputs),
+        "bytes": limits.necessary_bytes(problem, inputs),
     }
+
+
+def run_all(
+    benchmarks: Iterable[Benchmark], device: torch.device, dtype: torch.dtype, **options: Any
+) -> dict[str, Any]:
+    """The limits use the highest ceilings seen during the run, since a shared machine has slow spells."""
+    results, ceilings = [], limits.Ceilings(0, 0)
+    for benchmark in benchmarks:
+        results.append(run(benchmark, device, dtype, **options))
+        ceilings = ceilings.or_higher(limits.measure_ceilings(device, dtype))
+    for result in results:
+        result["limit_ms"] = 1e3 * ceilings.seconds(result["flops"], result["bytes"], device)
+    return {"ceilings": dataclasses.asdict(ceilings), "results": results}

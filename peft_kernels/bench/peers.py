@@ -1,15 +1,14 @@
 """The contenders: our op, and the fastest ways that we know to write it in plain PyTorch."""
 
-import functools
 from collections.abc import Callable
-from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from peft_kernels.check.problems import Attention, Inputs, LowRank, Problem
+from peft_kernels.check.problems import Attention, Inputs, Problem
 from peft_kernels.ops.low_rank.reference import ACTIVATE
 
 Forward = Callable[[Inputs], Tensor]
@@ -24,31 +23,44 @@ _GPU_ATTENTION = {
 }
 
 
-def _plain_attention(problem: Attention, inputs: Inputs) -> Tensor:
-    """Concatenation and SDPA, for self-attention with key padding or a causal mask."""
-    q, k, v, mask, length = inputs["q"], inputs["k"], inputs["v"], inputs.get("mask"), problem.prefix
+def plain_attention(
+    q: Tensor, k: Tensor, v: Tensor, prefix_k: Tensor, prefix_v: Tensor,
+    *, mask: Tensor | None = None, causal: bool = False, scale: float | None = None, dropout: float = 0.0,
+) -> Tensor:  # fmt: skip
+    """Concatenation and SDPA, for self-attention with a bool mask or a causal one."""
+    length = prefix_k.shape[-2]
     if length:
-        k = torch.cat([inputs["prefix_k"].expand(len(k), -1, -1, -1), k], dim=2)
-        v = torch.cat([inputs["prefix_v"].expand(len(v), -1, -1, -1), v], dim=2)
+        k = torch.cat([prefix_k.expand(k.shape[0], -1, -1, -1), k], dim=2)
+        v = torch.cat([prefix_v.expand(v.shape[0], -1, -1, -1), v], dim=2)
         mask = None if mask is None else F.pad(mask, (length, 0), value=True)
-    if problem.causal and length:  # dummy queries put the diagonal in place, so SDPA keeps its causal kernel
+    if causal and length:  # dummy queries put the diagonal in place, so SDPA keeps its causal kernel
         q = F.pad(q, (0, 0, length, 0))
     out = F.scaled_dot_product_attention(
-        q, k, v, mask, problem.dropout, is_causal=problem.causal, enable_gqa=q.shape[1] != k.shape[1]
+        q, k, v, mask, dropout, is_causal=causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
     )
-    return out[:, :, length:] if problem.causal else out
+    return out[:, :, length:] if causal and length else out
 
 
-def _plain_low_rank(problem: LowRank, inputs: Inputs) -> Tensor:
-    hidden = ACTIVATE[problem.activation or "none"](F.linear(inputs["x"], inputs["down"], inputs["down_bias"]))
-    update = F.linear(F.dropout(hidden, problem.dropout), inputs["up"], inputs["up_bias"])
-    return torch.add(inputs["residual"], update, alpha=problem.scale)
+def plain_low_rank(
+    x: Tensor, down: Tensor, up: Tensor,
+    *, residual: Tensor, scale: float, activation: str | None, down_bias: Tensor, up_bias: Tensor, dropout: float,
+) -> Tensor:  # fmt: skip
+    hidden = F.dropout(ACTIVATE[activation or "none"](F.linear(x, down, down_bias)), dropout)
+    return torch.add(residual, F.linear(hidden, up, up_bias), alpha=scale)
 
 
 def plain(problem: Problem) -> Forward:
-    if isinstance(problem, Attention):
-        return functools.partial(_plain_attention, problem)
-    return functools.partial(_plain_low_rank, problem)
+    def run(inputs: dict[str, Any]) -> Tensor:
+        if isinstance(problem, Attention):
+            return plain_attention(**inputs, causal=problem.causal, dropout=problem.dropout)
+        assert problem.scale is not None
+        return plain_low_rank(**inputs, scale=problem.scale, activation=problem.activation, dropout=problem.dropout)
+
+    return run
+
+
+def _without_prefix(forward: Forward) -> Forward:
+    return lambda inputs: forward(inputs | {"prefix_k": inputs["prefix_k"][:, :0]})
 
 
 def _on_sdpa(backend: SDPBackend, forward: Forward) -> Forward:
@@ -64,7 +76,7 @@ def contenders(problem: Problem, device: torch.device, backend: str | None, comp
     if isinstance(problem, Attention) and device.type == "cuda":
         for name, sdpa in _GPU_ATTENTION.items():
             found[f"eager, {name}"] = _on_sdpa(sdpa, plain(problem))
-            found[f"{NO_PREFIX}, {name}"] = _on_sdpa(sdpa, plain(replace(problem, prefix=0)))
+            found[f"{NO_PREFIX}, {name}"] = _on_sdpa(sdpa, _without_prefix(plain(problem)))
     else:
         found["eager"] = plain(problem)
     if compiled:

@@ -1,11 +1,9 @@
 """`peft-kernels bench`: our ops beside eager PyTorch, `torch.compile` and the limit."""
 
 import argparse
-import dataclasses
-import os
 from typing import Any
 
-from peft_kernels.bench import cases, limits, ops, peers
+from peft_kernels.bench import cases, ops, peers
 from peft_kernels.cli import common
 
 
@@ -35,23 +33,19 @@ def _row(result: dict[str, Any]) -> list[str]:
 
 
 def run(args: argparse.Namespace) -> int:
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler that counts memory prints as it starts and stops
     backend = common.resolve_backend(args)
     dtype = common.DTYPES[args.dtype] if args.dtype else cases.default_dtype(args.device)
     suite = cases.SUITES[args.suite or cases.default_suite(args.device)]
     chosen = common.matching(((benchmark.name, benchmark) for benchmark in suite), args.filter)
 
-    ceilings = limits.measure_ceilings(args.device, dtype)
-    results = [
-        ops.run(benchmark, args.device, dtype, ceilings, backend, args.rounds, compiled=not args.no_compile)
-        for benchmark in common.track(chosen, "Timing")
-    ]
+    options = {"backend": backend, "rounds": args.rounds, "compiled": not args.no_compile}
+    report = ops.run_all(common.track(chosen, "Timing"), args.device, dtype, **options)
 
     machine = common.describe_machine(args.device, backend) | {"dtype": str(dtype).removeprefix("torch.")}
     header = ["forward and backward", "ours", "eager", "compiled", "limit", "speed-up", "target", "saved", "peak"]
-    common.print_table(machine, header, map(_row, results))
+    common.print_table(machine, header, map(_row, report["results"]))
     print(f"Median milliseconds of {args.rounds} rounds. Memory is in MiB, ours / the fastest peer's.")
-    print(f"Ceilings: {ceilings.flops / 1e9:,.0f} GFLOP/s, {ceilings.bandwidth / 1e9:,.0f} GB/s.")
-    measured = {"ceilings": dataclasses.asdict(ceilings), "rounds": args.rounds, "results": results}
-    common.write_json(args.json, {"machine": machine, **measured})
+    ceilings = report["ceilings"]
+    print(f"Ceilings: {ceilings['flops'] / 1e9:,.0f} GFLOP/s, {ceilings['bandwidth'] / 1e9:,.0f} GB/s.")
+    common.write_json(args.json, {"machine": machine, "rounds": args.rounds, **report})
     return 0

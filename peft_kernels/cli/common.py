@@ -86,7 +86,10 @@ def describe_machine(device: torch.device, backend: str) -> dict[str, Any]:
     if device.type == "cuda":
         described["device"] = torch.cuda.get_device_name(device)
     else:
-        described |= {"device": _processor() if device.type == "cpu" else str(device), "threads": torch.get_num_threads()}
+        described |= {
+            "device": _processor() if device.type == "cpu" else str(device),
+            "threads": torch.get_num_threads(),
+        }
     if backend == "cpu":
         described["instruction_set"] = native.instruction_set()
     if backend == "triton":

@@ -48,7 +48,9 @@ class ParallelAdapter(Preset):
     @property
     def deltas(self) -> tuple[Delta, ...]:
         composition = "add" if self.scale == 1 else "scaled"
-        return (Delta("adapter", "parallel", self.site, composition, self.rank, scale=self.scale, dropout=self.dropout),)
+        return (
+            Delta("adapter", "parallel", self.site, composition, self.rank, scale=self.scale, dropout=self.dropout),
+        )
 
 
 @dataclass(frozen=True)

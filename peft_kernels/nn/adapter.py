@@ -7,7 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from peft_kernels import ops
-from peft_kernels.ops.arguments import FLOATS, autocast_dtype, check_choice, check_count, check_number, check_rate, check_tensor
+from peft_kernels.ops.arguments import (
+    FLOATS,
+    autocast_dtype,
+    check_choice,
+    check_count,
+    check_number,
+    check_rate,
+    check_tensor,
+)
 from peft_kernels.ops.low_rank.api import check_activation
 
 Scale = float | Literal["learned"]

@@ -47,7 +47,9 @@ class PrefixNetwork(nn.Module):
             check_count("head_size", size)
         self.shapes, self.length = tuple(shapes), length
         self.features = sum(2 * heads * size for heads, size in shapes)
-        self.embedding = nn.Parameter(torch.empty(length, self.features if hidden is None else width, device=device, dtype=dtype))
+        self.embedding = nn.Parameter(
+            torch.empty(length, self.features if hidden is None else width, device=device, dtype=dtype)
+        )
         self.mlp = None
         if hidden is not None:
             check_count("hidden", hidden)
@@ -64,7 +66,9 @@ class PrefixNetwork(nn.Module):
     def forward(self) -> list[KeysAndValues]:
         vectors = self.embedding if self.mlp is None else self.mlp(self.embedding)  # [L, features]
         parts = vectors.split([2 * heads * size for heads, size in self.shapes], dim=1)
-        layers = [part.unflatten(1, (2, *shape)).permute(1, 2, 0, 3) for part, shape in zip(parts, self.shapes, strict=True)]
+        layers = [
+            part.unflatten(1, (2, *shape)).permute(1, 2, 0, 3) for part, shape in zip(parts, self.shapes, strict=True)
+        ]
         return [(keys, values) for keys, values in (layer.unbind() for layer in layers)]
 
     def extra_repr(self) -> str:

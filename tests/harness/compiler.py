@@ -79,7 +79,9 @@ class Code:
 def inspect_code(kernel):
     if "amdgcn" in kernel.asm:
         text = kernel.asm["amdgcn"]
-        registers, spilled = (int(re.search(rf"\.{key}:\s+(\d+)", text)[1]) for key in ("vgpr_count", "vgpr_spill_count"))
+        registers, spilled = (
+            int(re.search(rf"\.{key}:\s+(\d+)", text)[1]) for key in ("vgpr_count", "vgpr_spill_count")
+        )
         matrix, wide = r"v_mfma", r"(global|buffer)_load_dwordx4"
     else:
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:

@@ -59,7 +59,9 @@ def by_hand(base, input_ids, attention_mask, scale=2.0):
         if f"{path}.down" not in weights:
             return 0
         hidden = F.relu(F.linear(x, weights[f"{path}.down"], weights[f"{path}.down_bias"]))
-        return weights.get(f"{path}.scale", factor) * F.linear(hidden, weights[f"{path}.up"], weights[f"{path}.up_bias"])
+        return weights.get(f"{path}.scale", factor) * F.linear(
+            hidden, weights[f"{path}.up"], weights[f"{path}.up_bias"]
+        )
 
     def join(x, inner, path):
         h = linear(inner, f"{path}.dense")

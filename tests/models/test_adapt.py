@@ -13,7 +13,9 @@ import peft_kernels as pk
 
 
 def snapshot(model):
-    modules = [(name, sorted(vars(m)), len(m._forward_pre_hooks), len(m._forward_hooks)) for name, m in model.named_modules()]
+    modules = [
+        (name, sorted(vars(m)), len(m._forward_pre_hooks), len(m._forward_hooks)) for name, m in model.named_modules()
+    ]
     parameters = [(name, p.requires_grad, p.dtype) for name, p in model.named_parameters()]
     return modules, parameters, model.config._attn_implementation
 

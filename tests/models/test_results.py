@@ -74,7 +74,9 @@ def test_checkpointing_two_passes_then_one_backward(target, reentrant, enabled):
         model = tiny(dropout=0.1).to(target.device).train()
         for moment in ("before", "after"):
             if moment == "after":
-                pk.adapt(model, pk.Prefix(3, 8), pk.Delta("adapter", "parallel", "ffn", "add", 4, init="bert", dropout=0.1))
+                pk.adapt(
+                    model, pk.Prefix(3, 8), pk.Delta("adapter", "parallel", "ffn", "add", 4, init="bert", dropout=0.1)
+                )
             if checkpointed and moment == enabled:
                 model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         target.launched.clear()
@@ -142,7 +144,9 @@ def test_a_decoder_without_a_prefix_matches_transformers(target):
 
 def test_self_and_cross_attention_each_have_a_prefix(target):
     model = adapted(auto=transformers.AutoModel, is_decoder=True, add_cross_attention=True).to(target.device)
-    out = model(batch(device=target.device)["input_ids"], encoder_hidden_states=torch.randn(3, 5, 32, device=target.device))
+    out = model(
+        batch(device=target.device)["input_ids"], encoder_hidden_states=torch.randn(3, 5, 32, device=target.device)
+    )
     embeddings = [model.encoder.prefixes[kind]["default"].embedding for kind in ("self", "cross")]
     assert all(grad.abs().max() > 1e-4 for grad in torch.autograd.grad(out.last_hidden_state[..., 0].sum(), embeddings))
 
@@ -151,7 +155,10 @@ def test_self_and_cross_attention_each_have_a_prefix(target):
 @pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
 def test_a_half_precision_base_trains_in_float32(target, half, autocast):
     model = pk.adapt(tiny().to(target.device, half), MAM)
-    optimizer, scaler = torch.optim.SGD(trainable(model).values(), lr=0.05), torch.amp.GradScaler(target.device.type, 64.0)
+    optimizer, scaler = (
+        torch.optim.SGD(trainable(model).values(), lr=0.05),
+        torch.amp.GradScaler(target.device.type, 64.0),
+    )
     inputs, losses = batch(device=target.device), []
     for _ in range(5):
         optimizer.zero_grad()

@@ -17,7 +17,12 @@ from peft_kernels.ops.prefix_attention import library as attention_library
 
 ATTENTION = Attention("", queries=20, size=16, mask="right", bias="hqk", dropout=0.2, return_gate=True)
 LOW_RANK = LowRank("", rows=20, width=32, activation="gelu", dropout=0.2)
-PROBLEMS = [ATTENTION, replace(ATTENTION, name="ungated", gated=False), LOW_RANK, replace(LOW_RANK, name="wide", rank=72)]
+PROBLEMS = [
+    ATTENTION,
+    replace(ATTENTION, name="ungated", gated=False),
+    LOW_RANK,
+    replace(LOW_RANK, name="wide", rank=72),
+]
 ONCE = pytest.mark.on("cpu", "gpu", "interpreter")
 
 
@@ -84,7 +89,9 @@ def test_checkpointing_replays_the_same_dropout(target, problem, reentrant):
     def gradients(wrap):
         inputs = problem.inputs(target.device, torch.float32)
         torch.manual_seed(3)
-        out = wrap(lambda *values: problem.run(dict(zip(inputs, values, strict=True)), target.backend)["out"], *inputs.values())
+        out = wrap(
+            lambda *values: problem.run(dict(zip(inputs, values, strict=True)), target.backend)["out"], *inputs.values()
+        )
         torch.rand(5, device=target.device)
         out.square().sum().backward()
         return [leaf.grad for leaf in leaves_of(inputs)]
@@ -128,7 +135,9 @@ def test_autocast_gives_plain_pytorchs_dtypes(target, half, stream):
             torch.testing.assert_close(a, b, rtol=0, atol=3 * torch.finfo(half).eps * b.abs().max().item())
 
 
-@pytest.mark.parametrize("problem", [replace(ATTENTION, dropout=0.0), LOW_RANK, replace(LOW_RANK, activation="relu")], ids=name_of)
+@pytest.mark.parametrize(
+    "problem", [replace(ATTENTION, dropout=0.0), LOW_RANK, replace(LOW_RANK, activation="relu")], ids=name_of
+)
 def test_nan_reaches_its_own_row_and_no_other(target, problem):
     inputs = problem.inputs(target.device, torch.bfloat16)
     with torch.no_grad():
@@ -143,21 +152,40 @@ def test_nan_reaches_its_own_row_and_no_other(target, problem):
 def test_attention_opcheck(target, gated):
     t = ATTENTION.inputs(target.device, torch.float32)
     prefixes = (t[name].detach()[None].requires_grad_() for name in ("prefix_k", "prefix_v"))
-    tensors = (t["q"], t["k"], t["v"], *prefixes, t["mask"], t["position_bias"], None, None, rng.draw_seed(target.device))
-    torch.library.opcheck(torch.ops.peft_kernels.prefix_attention.default, (*tensors, True, 7, 0.3, 0.0, 0.2, gated, True, target.backend))
+    tensors = (
+        t["q"],
+        t["k"],
+        t["v"],
+        *prefixes,
+        t["mask"],
+        t["position_bias"],
+        None,
+        None,
+        rng.draw_seed(target.device),
+    )
+    torch.library.opcheck(
+        torch.ops.peft_kernels.prefix_attention.default, (*tensors, True, 7, 0.3, 0.0, 0.2, gated, True, target.backend)
+    )
 
 
 @ONCE
 @pytest.mark.parametrize("activation", ["relu", "gelu"])
 def test_low_rank_opcheck(target, activation):
     tensors = (*LOW_RANK.inputs(target.device, torch.float32).values(), rng.draw_seed(target.device))
-    torch.library.opcheck(torch.ops.peft_kernels.low_rank.default, (*tensors, False, 2.0, activation, 0.2, target.backend))
+    torch.library.opcheck(
+        torch.ops.peft_kernels.low_rank.default, (*tensors, False, 2.0, activation, 0.2, target.backend)
+    )
 
 
 @ONCE
 @pytest.mark.parametrize(
     "problem",
-    [ATTENTION, Attention("packed", packed=(5, 9), size=16, causal=True), LOW_RANK, LowRank("x", residual="x", scale=None)],
+    [
+        ATTENTION,
+        Attention("packed", packed=(5, 9), size=16, causal=True),
+        LOW_RANK,
+        LowRank("x", residual="x", scale=None),
+    ],
     ids=name_of,
 )
 def test_compiles_to_one_graph(target, problem):

@@ -44,7 +44,9 @@ def rearranged(inputs, change):
     return {name: change(tensor.detach()).requires_grad_(tensor.requires_grad) for name, tensor in inputs.items()}
 
 
-@pytest.mark.parametrize("change", [transposed, every_other, sliced, sliced_aligned, broadcast, torch.Tensor.contiguous])
+@pytest.mark.parametrize(
+    "change", [transposed, every_other, sliced, sliced_aligned, broadcast, torch.Tensor.contiguous]
+)
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=name_of)
 @pytest.mark.parametrize("problem", PROBLEMS, ids=name_of)
 def test_any_strides(target, problem, dtype, change):

@@ -73,7 +73,9 @@ def forward(call: Call, out: Tensor, saved: Saved) -> None:
     down_bias, up_bias = (None if b is None else b.contiguous() for b in (call.down_bias, call.up_bias))
     ending = (up_bias, on.x if call.adds_x else _optional(call.residual), _matrix(out))
     if on.rank <= NARROW_RANK:
-        on.over_tiles("low_rank_forward", narrow.low_rank_forward, 1, on.x, on.down, on.up, down_bias, *ending, *on.middle)
+        on.over_tiles(
+            "low_rank_forward", narrow.low_rank_forward, 1, on.x, on.down, on.up, down_bias, *ending, *on.middle
+        )
     else:
         on.over_tiles("low_rank_down", wide.low_rank_down, call.hidden_width, on.x, on.down, down_bias, *on.middle)
         on.over_tiles("low_rank_up", wide.low_rank_up, call.up.shape[0], on.hidden, on.up, *ending, on.rows, call.scale)
@@ -84,7 +86,9 @@ def _narrow_backward(on: _Launcher, d_out: Matrix, grads: Grads) -> None:
 
     def up_side(tile: Tile) -> tuple[int, Tensor | None, Tensor | None, Tensor | None]:
         bands, slots = on.bands_and_slots(tile, call.up.shape[0])
-        d_hidden = x.new_empty(bands, on.rows, call.hidden_width, dtype=torch.float32) if grads.needs_hidden_grad else None
+        d_hidden = (
+            x.new_empty(bands, on.rows, call.hidden_width, dtype=torch.float32) if grads.needs_hidden_grad else None
+        )
         parts = d_hidden, _parts(slots, grads.up), _parts(slots, grads.up_bias)
         narrow.low_rank_up_grad[bands, slots](d_out, on.up, on.hidden, on.rows, *parts, **on.options(tile))
         return slots, *parts
@@ -130,7 +134,13 @@ def _wide_backward(on: _Launcher, d_out: Matrix, grads: Grads) -> None:
         return
     d_z = torch.empty_like(hidden)
     on.over_tiles(
-        "low_rank_hidden_grad", wide.low_rank_hidden_grad, call.hidden_width, _matrix(d_y), on.up, _matrix(d_z), *on.middle
+        "low_rank_hidden_grad",
+        wide.low_rank_hidden_grad,
+        call.hidden_width,
+        _matrix(d_y),
+        on.up,
+        _matrix(d_z),
+        *on.middle,
     )
     d_z = d_z[:, : on.rank]
     if grads.x is not None and call.adds_x:

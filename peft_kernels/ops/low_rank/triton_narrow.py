@@ -4,7 +4,14 @@ import triton
 import triton.language as tl
 
 from peft_kernels.ops.low_rank.triton_blocks import (
-    Matrix, activate, activate_backward, add_bias, finish, load, product, store,
+    Matrix,
+    activate,
+    activate_backward,
+    add_bias,
+    finish,
+    load,
+    product,
+    store,
 )  # fmt: skip
 
 

@@ -4,7 +4,13 @@ import triton
 import triton.language as tl
 
 from peft_kernels.ops.low_rank.triton_blocks import (
-    Matrix, activate, activate_backward, add_bias, finish, product, store,
+    Matrix,
+    activate,
+    activate_backward,
+    add_bias,
+    finish,
+    product,
+    store,
 )  # fmt: skip
 
 
@@ -32,7 +38,9 @@ def low_rank_up(
     M: tl.tensor, scale: tl.tensor, S: tl.constexpr,
 ) -> None:  # fmt: skip
     row, col = _corner(S.OUT, S)
-    finish(product(hidden, up, row, col, M, S.OUT, S.RW, S.BN, S, True), row, col, M, p_up_bias, residual, out, scale, S)
+    finish(
+        product(hidden, up, row, col, M, S.OUT, S.RW, S.BN, S, True), row, col, M, p_up_bias, residual, out, scale, S
+    )
 
 
 @triton.jit(do_not_specialize=["M", "half_threshold"])

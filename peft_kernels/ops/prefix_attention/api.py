@@ -23,7 +23,9 @@ def _prefixes(prefix_k: Any, prefix_v: Any, q: Tensor, kv_heads: int, sequences:
         return q.new_empty(1, kv_heads, 0, size), q.new_empty(1, kv_heads, 0, size)
     prefix_k, prefix_v = operand("prefix_k", prefix_k, q), operand("prefix_v", prefix_v, q)
     if prefix_k.dim() == 4:
-        check_shape("prefix_k", prefix_k, "B, Hkv, L, D", 1 if prefix_k.shape[0] == 1 else sequences, kv_heads, None, size)
+        check_shape(
+            "prefix_k", prefix_k, "B, Hkv, L, D", 1 if prefix_k.shape[0] == 1 else sequences, kv_heads, None, size
+        )
         check_shape("prefix_v", prefix_v, "B, Hkv, L, D", *prefix_k.shape)
         return prefix_k, prefix_v
     check_shape("prefix_k", prefix_k, "Hkv, L, D", kv_heads, None, size)

@@ -60,8 +60,12 @@ def backward(
         splits = splits if d_bias.shape[2] > 1 else 1
         slots = chunks if call.cu_seqlens is None else 1  # packed sequences own different keys
         bias_parts = lse.new_zeros(slots, call.q.shape[1], d_bias.shape[2], call.k.shape[2])
-    key_parts = [g if g is None or splits == 1 else lse.new_empty(splits * g.shape[0], *g.shape[1:]) for g in (d_k, d_v)]
-    prefix_parts = [None if g is None else lse.new_empty(chunks * splits, *g.shape[1:]) for g in (d_prefix_k, d_prefix_v)]
+    key_parts = [
+        g if g is None or splits == 1 else lse.new_empty(splits * g.shape[0], *g.shape[1:]) for g in (d_k, d_v)
+    ]
+    prefix_parts = [
+        None if g is None else lse.new_empty(chunks * splits, *g.shape[1:]) for g in (d_prefix_k, d_prefix_v)
+    ]
 
     d_out = native.unit_stride(upstream.d_out)
     native.expect_writes(d_q, *key_parts)

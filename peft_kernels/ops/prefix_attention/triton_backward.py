@@ -12,9 +12,26 @@ import triton.language as tl
 from peft_kernels.backends.rng_triton import PREFIX_COLUMN, Stream, keep_mask, open_stream
 from peft_kernels.ops.prefix_attention.triton_forward import UNSPECIALIZED
 from peft_kernels.ops.prefix_attention.triton_scores import (
-    EDGE, INNER, PREFIX, Heads, Place, Rows, Rules, Term,
-    edge_tile, exponent_scale, load_rows, locate, packed_tile, query_tile, rows_of, scores, span, store_rows,
-    term_block, term_of,
+    EDGE,
+    INNER,
+    PREFIX,
+    Heads,
+    Place,
+    Rows,
+    Rules,
+    Term,
+    edge_tile,
+    exponent_scale,
+    load_rows,
+    locate,
+    packed_tile,
+    query_tile,
+    rows_of,
+    scores,
+    span,
+    store_rows,
+    term_block,
+    term_of,
 )  # fmt: skip
 
 

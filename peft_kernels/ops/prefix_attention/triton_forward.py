@@ -5,8 +5,23 @@ import triton.language as tl
 
 from peft_kernels.backends.rng_triton import PREFIX_COLUMN, Stream, keep_mask, open_stream
 from peft_kernels.ops.prefix_attention.triton_scores import (
-    EDGE, INNER, PREFIX, Heads, Rows, Rules, Term,
-    edge_tile, exponent_scale, load_rows, locate, query_tile, rows_of, scores, span, store_rows, term_of,
+    EDGE,
+    INNER,
+    PREFIX,
+    Heads,
+    Rows,
+    Rules,
+    Term,
+    edge_tile,
+    exponent_scale,
+    load_rows,
+    locate,
+    query_tile,
+    rows_of,
+    scores,
+    span,
+    store_rows,
+    term_of,
 )  # fmt: skip
 
 # Arguments that change from call to call, and must not cause a compilation.

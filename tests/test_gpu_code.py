@@ -1,0 +1,92 @@
+"""The code that Triton makes for GPUs that are not here: it fits, uses tensor cores and wide loads, and does not spill."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from harness.compiler import TARGETS, compiling_for, inspect_code
+from harness.judge import name_of
+
+from peft_kernels.backends import tiles
+from peft_kernels.bench.cases import GPU
+from peft_kernels.check.problems import Attention, LowRank
+
+# Large products must use the architecture's best instruction; a thin one may use an older one.
+BEST = {"sm_80": "HMMA", "sm_89": "HMMA", "sm_90": "HGMMA", "sm_100": "UTCHMMA", "gfx942": "v_mfma"}
+THIN = ("attention_prefix_grad", "low_rank_forward", "low_rank_up_grad", "low_rank_down_grad")
+
+
+def launch(problem, target, dtype=torch.bfloat16):
+    """The kernels of a training step. Nothing runs, so the values do not matter."""
+    with compiling_for(target) as launched:
+        inputs = problem.inputs(torch.device("cpu"), dtype)
+        outputs = list(problem.run(inputs, "triton").values())
+        torch.autograd.backward(outputs, [torch.empty_like(out) for out in outputs])
+    return launched
+
+
+def shortened(problem):
+    """Batch size and row count are no part of what is compiled."""
+    return replace(problem, batch=2) if isinstance(problem, Attention) else replace(problem, rows=64)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("problem", [shortened(benchmark.problem) for benchmark in GPU], ids=name_of)
+def test_benchmark_shapes(problem, target):
+    kernels = launch(problem, target)
+    assert len(kernels) >= 3
+    for kernel in kernels:
+        code = inspect_code(kernel)
+        assert code.shared <= TARGETS[target][1], kernel.name
+        assert code.spilled == 0, kernel.name
+        assert code.wide_loads, kernel.name
+        if kernel.name != "low_rank_sum_parts":
+            assert code.tensor_cores if kernel.name in THIN else BEST[target] in code.tensor_cores, kernel.name
+
+
+@pytest.mark.parametrize("problem", [Attention("40", size=40, prefix=30), LowRank("8", rank=8, width=776)], ids=name_of)
+def test_sizes_that_are_no_multiple_of_16_keep_wide_loads(problem):
+    assert all(inspect_code(kernel).wide_loads for kernel in launch(problem, "sm_80"))
+
+
+@pytest.mark.parametrize("target", ["sm_89", "gfx942"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=name_of)
+@pytest.mark.parametrize("problem", [Attention("", size=256, prefix=1024), LowRank("", rank=1024)], ids=name_of)
+def test_the_largest_sizes_fit_the_smallest_shared_memory(problem, dtype, target):
+    kernels = launch(problem, target, dtype)
+    assert len(kernels) >= 3
+    assert all(kernel.metadata.shared <= TARGETS[target][1] for kernel in kernels)
+
+
+def test_a_tile_that_does_not_fit_gives_way_to_a_smaller_one(monkeypatch):
+    monkeypatch.setattr(tiles, "preferred", lambda *args: tiles.Tile(128, 128, 8, 4, 128))  # 192 KB
+    with compiling_for("sm_89") as kernels, torch.no_grad():
+        problem = LowRank("", rank=512, width=1024)
+        problem.run(problem.inputs(torch.device("cpu"), torch.bfloat16), "triton")
+    assert [(kernel.metadata.num_stages, kernel.metadata.shared <= 99 * 1024) for kernel in kernels] == [(2, True)] * 2
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+def test_every_option_at_once_compiles_to_the_same_four_kernels(target):
+    problem = Attention(
+        "", packed=(40, 9), heads=4, kv_heads=2, own_prefixes=True, mask="additive", bias="hqk", causal=True, window=9,
+        softcap=5.0, dropout=0.1, return_gate=True,
+    )  # fmt: skip
+    names = [kernel.name.removeprefix("attention_") for kernel in launch(problem, target)]
+    assert names == ["forward", "query_grad", "key_grad", "prefix_grad"]
+
+
+@pytest.mark.parametrize(
+    ("make", "most"),
+    [
+        # Four kernels, each for up to 16 queries or more, and for mask rows that are aligned or not.
+        (lambda n: Attention("", queries=n, size=64, prefix=30, mask="right", dropout=0.1), 16),
+        (lambda n: LowRank("", rows=n, dropout=0.1), 4),
+    ],
+    ids=["attention", "low_rank"],
+)
+def test_fifty_lengths_cause_a_few_compilations(make, most):
+    assert len({kernel.hash for n in range(2, 350, 7) for kernel in launch(make(n), "sm_80")}) <= most
