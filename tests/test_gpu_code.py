@@ -1,4 +1,4 @@
-"""The code that Triton makes for GPUs that are not here: it fits, uses tensor cores and wide loads, and does not spill."""
+"""The code that Triton makes for GPUs that are not here: shared memory, tensor cores, loads and spills."""
 
 from dataclasses import replace
 
