@@ -111,7 +111,11 @@ PYBIND11_MODULE(_C, m) {
     for (const Kernels* kernels : supported()) names.emplace_back(kernels->name);
     return names;
   });
-  m.def("expect_writes", expect_writes);
+  m.def("expect_writes", [](const std::vector<std::pair<uintptr_t, uintptr_t>>& ranges, int threads) {
+    std::vector<Block> blocks;
+    for (const auto& [begin, end] : ranges) blocks.push_back({begin, end});
+    without_gil(expect_writes, blocks.data(), Index(blocks.size()), threads);
+  });
   m.def("attention_forward", [](const std::string& isa, int threads, const py::tuple& call) {
     without_gil(kernels_for(isa).attention_forward, attention_from(call), threads);
   });

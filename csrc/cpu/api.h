@@ -77,6 +77,12 @@ struct Kernels {
 void run_threads(int threads, void (*work)(void*), void* context);
 
 // Readies memory that a kernel is about to fill. Only a hint: the contents do not change.
-void expect_writes(uintptr_t address, Index bytes);
+struct Block {
+  uintptr_t begin, end;
+};
+void expect_writes(const Block* blocks, Index count, int threads);
+
+// Scratch memory on a cache line's edge, for `free`; null for none.
+float* allocate(Index floats);
 
 }  // namespace pk

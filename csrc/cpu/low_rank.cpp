@@ -8,10 +8,12 @@
 namespace pk::PK_ISA {
 namespace {
 
+constexpr Index SMALL_RANK = 64;
+
 // At a small rank memory is the limit, and short blocks keep the wide rows in the cache. At a large one
 // the weights do not fit there, and tall blocks pay for fetching them.
 Index block_rows(const LowRank& a, Index rows) {
-  const Index most = a.rank <= 64 ? 24 : 192;
+  const Index most = a.rank <= SMALL_RANK ? 24 : 192;
   return round_up(cdiv(rows, cdiv(rows, most)), MR);
 }
 
@@ -202,12 +204,16 @@ void low_rank_backward(const LowRank& a, const LowRankGrads& g, int threads) {
   parallel_for(threads, slots, [&](Index slot) {
     const Scratch x_spare(size, a.in, !direct), d_y_spare(size, a.out, !rows_of(g.d_out).usable_in_place(a.out));
     const Scratch h(size, a.hidden_width), d_z(size, a.rank), block_sum(1, max(a.rank, a.out));
+    const bool turn = a.rank > SMALL_RANK;  // down its columns, a wide operand would cost a cache line a step
+    const Scratch turned(a.rank, size, turn);
     const Index begin = slot * share, end = min(begin + share, a.rows);
     for (Index first = begin; first < end; first += size) {
       const Index rows = min(size, end - first);
       auto add_product = [&](const Partial& grad, Index cols, Matrix narrow, Matrix wide) {
         const Matrix total = grad.of(slot);
-        multiply(a.rank, cols, rows, transposed(narrow), wide, total, {first == begin ? Matrix{} : total});
+        if (turn) pack_transposed(narrow.as_rows(), rows, a.rank, Matrix(turned));
+        multiply(a.rank, cols, rows, turn ? Left(Matrix(turned)) : transposed(narrow), wide, total,
+                 {first == begin ? Matrix{} : total});
       };
       auto add_column_sums = [&](const Partial& grad, Index cols, Matrix from) {
         if (first == begin) fill_zero(grad.of(slot), 1, cols);

@@ -4,14 +4,24 @@
 #include <unistd.h>
 #endif
 
+#include <atomic>
+#include <cstdlib>
 #include <exception>
 #include <mutex>
+#include <new>
 #include <thread>
 #include <vector>
 
 #include "api.h"
 
 namespace pk {
+
+constexpr uintptr_t HUGE_PAGE = 2 << 20;
+#if defined(__SANITIZE_ADDRESS__)
+constexpr bool EXACT_SIZES = true;  // slack would hide an overrun
+#else
+constexpr bool EXACT_SIZES = false;
+#endif
 
 // torch's own OpenMP team where the compiler has OpenMP, else short-lived threads.
 void run_threads(int threads, void (*work)(void*), void* context) {
@@ -40,17 +50,49 @@ void run_threads(int threads, void (*work)(void*), void* context) {
 
 // malloc often hands out large blocks fresh from the system, and faulting them in 4 KiB at a time can take
 // longer than the kernel that fills them. So ask for huge pages, as NumPy does for its arrays.
-void expect_writes([[maybe_unused]] uintptr_t address, [[maybe_unused]] Index bytes) {
 #if defined(MADV_HUGEPAGE)
-  constexpr uintptr_t HUGE_PAGE = 2 << 20;
-  const uintptr_t begin = (address + HUGE_PAGE - 1) & -HUGE_PAGE, end = (address + bytes) & -HUGE_PAGE;
-  if (begin >= end) return;
-  madvise((void*)begin, end - begin, MADV_HUGEPAGE);
-  constexpr int POPULATE_WRITE = 23;  // maps both ends in one call each; Linux before 5.14 declines
-  const uintptr_t first_page = address & -uintptr_t(sysconf(_SC_PAGESIZE));
-  madvise((void*)first_page, begin - first_page, POPULATE_WRITE);
-  madvise((void*)end, address + bytes - end, POPULATE_WRITE);
+void expect_writes(const Block* blocks, Index count, int threads) {
+  struct Ends {
+    std::vector<Block> list;
+    std::atomic<size_t> next{0};
+  } ends;
+  const uintptr_t page = sysconf(_SC_PAGESIZE);
+  for (const Block* block = blocks; block < blocks + count; ++block) {
+    const uintptr_t begin = (block->begin + HUGE_PAGE - 1) & -HUGE_PAGE, end = block->end & -HUGE_PAGE;
+    if (begin >= end) continue;
+    madvise((void*)begin, end - begin, MADV_HUGEPAGE);
+    for (const Block rest : {Block{block->begin & -page, begin}, Block{end, block->end & -page}}) {
+      unsigned char resident = 1;
+      if (rest.begin < rest.end) mincore((void*)((rest.begin + rest.end) / 2 & -page), 1, &resident);
+      if (!(resident & 1)) ends.list.push_back(rest);
+    }
+  }
+  // What no huge page covers is mapped a whole run at a time.
+  auto populate = [](void* context) {
+    constexpr int POPULATE_WRITE = 23;  // Linux before 5.14 declines it
+    auto& [list, next] = *static_cast<Ends*>(context);
+    for (size_t i; (i = next++) < list.size();)
+      madvise((void*)list[i].begin, list[i].end - list[i].begin, POPULATE_WRITE);
+  };
+  run_threads(ends.list.size() > 1 ? threads : 1, populate, &ends);
+}
+#else
+void expect_writes(const Block*, Index, int) {}
 #endif
+
+float* allocate(Index floats) {
+  if (floats == 0) return nullptr;
+  const size_t bytes = floats * sizeof(float);
+  void* memory = nullptr;
+  if (bytes < HUGE_PAGE / 2 || EXACT_SIZES) {
+    if (posix_memalign(&memory, 64, bytes)) throw std::bad_alloc();
+  } else {
+    const size_t rounded = (bytes + HUGE_PAGE - 1) & -HUGE_PAGE;
+    if (posix_memalign(&memory, HUGE_PAGE, rounded)) throw std::bad_alloc();
+    const Block block{uintptr_t(memory), uintptr_t(memory) + rounded};
+    expect_writes(&block, 1, 1);
+  }
+  return static_cast<float*>(memory);
 }
 
 }  // namespace pk

@@ -1,17 +1,14 @@
 // Sharing work among threads, and the scratch memory that each one owns.
 #pragma once
 
-#include <new>
-
 #include "simd.h"
 
 namespace pk::PK_ISA {
 
 class Buffer {
  public:
-  explicit Buffer(Index floats)
-      : data_(floats ? static_cast<float*>(::operator new(floats * sizeof(float), std::align_val_t{64})) : nullptr) {}
-  ~Buffer() { ::operator delete(data_, std::align_val_t{64}); }
+  explicit Buffer(Index floats) : data_(allocate(floats)) {}
+  ~Buffer() { __builtin_free(data_); }
   Buffer(const Buffer&) = delete;
   Buffer& operator=(const Buffer&) = delete;
   operator float*() const { return data_; }

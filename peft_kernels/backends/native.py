@@ -71,9 +71,9 @@ def view(tensor: Tensor | None) -> View:
 
 def expect_writes(*tensors: Tensor | None) -> None:
     """Spare a kernel the page faults of the large, new and dense tensors that it is about to fill."""
-    for tensor in tensors:
-        if tensor is not None and tensor.nbytes >= 1 << 21:
-            extension().expect_writes(tensor.data_ptr(), tensor.nbytes)
+    blocks = [(t.data_ptr(), t.data_ptr() + t.nbytes) for t in tensors if t is not None and t.nbytes >= 1 << 21]
+    if blocks:
+        extension().expect_writes(blocks, torch.get_num_threads())
 
 
 def address(tensor: Tensor | None) -> int:

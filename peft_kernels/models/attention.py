@@ -4,7 +4,7 @@ import copy
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, masking_utils
 
 from peft_kernels import ops
 from peft_kernels.models.call_state import KEYWORD
@@ -13,7 +13,7 @@ IMPLEMENTATION = "peft_kernels"
 
 
 def fused_attention(
-    module: nn.Module,
+    module: Any,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -24,6 +24,8 @@ def fused_attention(
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """k and v have been through the cache already, so the prefix never enters it."""
+    if kwargs.get("output_attentions", module.config.output_attentions):
+        raise ValueError("output_attentions is set, but fused attention never builds the matrix of weights")
     state, slot = kwargs.get(KEYWORD), getattr(module, "prefix_slot", None)
     prefix_k = prefix_v = None
     if slot is not None:
@@ -64,13 +66,12 @@ def fused_mask(**call: Any) -> Tensor | None:
 
 
 def use_fused_attention(model: nn.Module) -> None:
-    """On a copy of the configuration, which other models may share."""
-    shared = model.config
-    own: Any = copy.deepcopy(shared)
-    own._attn_implementation = IMPLEMENTATION
+    """On copies of the configurations, which other models may share."""
+    copies: dict[int, Any] = {}
     for module in model.modules():
-        if vars(module).get("config") is shared:
-            module.config = own
+        if isinstance(shared := vars(module).get("config"), PreTrainedConfig):
+            own = module.config = copy.deepcopy(shared, copies)
+            own._attn_implementation = IMPLEMENTATION
 
 
 AttentionInterface.register(IMPLEMENTATION, fused_attention)

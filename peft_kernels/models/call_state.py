@@ -33,31 +33,36 @@ class CallState(NamedTuple):
 class Replay:
     """Stands in for a layer's checkpointing function.
 
-    Reentrant checkpointing differentiates positional tensors only, so the layer's prefixes are passed as such.
-    And a replay runs in backward, outside the caller's `use_backend`, so the pass's backend is requested again.
+    Reentrant checkpointing differentiates positional tensors only, so the layer's prefixes are passed as such,
+    and it skips a layer none of whose inputs wants a gradient, so one more input does. A replay runs in
+    backward, outside the caller's `use_backend`, so the pass's backend is requested again.
     """
 
-    def __init__(self, checkpoint: Callable[..., Any], layer: int) -> None:
+    def __init__(self, checkpoint: Callable[..., Any], layer: nn.Module) -> None:
         self.checkpoint, self.layer = checkpoint, layer
 
     def __call__(self, function: Any, *args: Any) -> Any:
         state = None if torch.compiler.is_compiling() else getattr(function, "keywords", {}).get(KEYWORD)
         if state is None:  # a compiled graph replays itself
             return self.checkpoint(function, *args)
-        backend, kinds, count = state.backend, list(state.prefixes), len(args)
+        slots = [vars(module)["prefix_slot"] for module in self.layer.modules() if "prefix_slot" in vars(module)]
+        backend, count = state.backend, len(args)
 
         def run(*values: Tensor) -> Any:
             tensors = iter(values[count:])
-            prefixes = {kind: {self.layer: (next(tensors), next(tensors))} for kind in kinds}
+            prefixes = {slot.kind: {slot.layer: (next(tensors), next(tensors))} for slot in slots}
             with use_backend(backend):
                 return function(*values[:count], **{KEYWORD: CallState(backend, prefixes)})
 
-        return self.checkpoint(run, *args, *(tensor for kind in kinds for tensor in state.prefixes[kind][self.layer]))
+        own = [tensor for slot in slots for tensor in state.prefixes[slot.kind][slot.layer]]
+        trains = any(parameter.requires_grad for parameter in self.layer.parameters())
+        return self.checkpoint(run, *args, *own, torch.empty(0, requires_grad=trains))
 
 
 def prepare_replay(layers: nn.Module) -> None:
     """Done at every pass, because enabling checkpointing puts a new function on each layer."""
-    for index, layer in enumerate(layers.children()):
-        checkpoint = vars(layer).get("_gradient_checkpointing_func")
+    layer: Any
+    for layer in layers.children():
+        checkpoint = getattr(layer, "_gradient_checkpointing_func", None)
         if checkpoint is not None and not isinstance(checkpoint, Replay):
-            vars(layer)["_gradient_checkpointing_func"] = Replay(checkpoint, index)
+            layer._gradient_checkpointing_func = Replay(checkpoint, layer)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
@@ -66,10 +67,10 @@ def _backend(layer: nn.Module, limit: str | None) -> tuple[str, str | None]:
 def _layers(anatomy: Anatomy, deltas: tuple[Delta, ...]) -> Iterator[Layer]:
     paths = {module: path for path, module in anatomy.model.named_modules()}
     prefix = next((str(delta) for delta in deltas if delta.form == "prefix"), "attention")
-    implementation = anatomy.model.config._attn_implementation
     for layer, sublayer in anatomy.sublayers():
         if sublayer.attention is not None:
-            attention = layer.get_submodule(sublayer.attention)
+            attention: Any = layer.get_submodule(sublayer.attention)
+            implementation = attention.config._attn_implementation
             if implementation == IMPLEMENTATION:
                 yield Layer(paths[attention], prefix, *_backend(layer, head_size_limit(anatomy.kv_shape(attention)[1])))
             else:
@@ -77,7 +78,9 @@ def _layers(anatomy: Anatomy, deltas: tuple[Delta, ...]) -> Iterator[Layer]:
         for delta in deltas:
             if delta.site == sublayer.site:
                 path = paths[layer.get_submodule(sublayer.join)]
-                yield Layer(path, str(delta), *_backend(layer, rank_limit(delta.rank)))
+                yield Layer(
+                    path, str(delta), *_backend(layer, rank_limit(delta.rank, anatomy.model.config.hidden_size))
+                )
 
 
 def _count(module: nn.Module, recurse: bool = True) -> int:

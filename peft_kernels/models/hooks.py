@@ -6,7 +6,6 @@ Each finds what it needs on the module that it is given, so that copies and repl
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from peft_kernels.backends.choice import requested_backend
@@ -31,11 +30,7 @@ def begin_pass(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tup
             f"the attention implementation was changed to {stack.config._attn_implementation!r}, which would "
             f"drop the prefixes; set it back to {IMPLEMENTATION!r}"
         )
-    wants_weights = kwargs.get("output_attentions", stack.config.output_attentions)
-    if wants_weights and stack.config._attn_implementation == IMPLEMENTATION:
-        raise ValueError("output_attentions is set, but fused attention never builds the matrix of weights")
-    if not torch.compiler.is_compiling():
-        prepare_replay(stack.get_submodule(stack.adaptation.family.layers))
+    prepare_replay(stack.get_submodule(stack.adaptation.family.layers))
     prefixes = {kind: dict(enumerate(named[stack.adaptation.name]())) for kind, named in stack.prefixes.items()}
     return args, {**kwargs, KEYWORD: CallState(requested_backend(), prefixes)}
 

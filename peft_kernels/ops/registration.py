@@ -36,6 +36,14 @@ def _needs_dispatcher(args: tuple[Any, ...]) -> bool:
     return any(special(a) or a.is_neg() or a._is_zerotensor() for a in args if isinstance(a, Tensor))
 
 
+def _refuse_func_derivatives() -> None:
+    """`torch.func.jvp` would pass through a custom op without a word, and give zeros."""
+    if torch.compiler.is_compiling() or not torch._C._are_functorch_transforms_active():
+        return
+    if any(level.key().name in ("Jvp", "Grad") for level in torch._C._functorch.get_interpreter_stack()):
+        raise RuntimeError('the fused kernels cannot be differentiated by torch.func; use_backend("reference") can')
+
+
 def register(
     name: str,
     run: Callable[..., Any],
@@ -61,6 +69,7 @@ def register(
     function: Any = type(name, (torch.autograd.Function,), methods)
 
     def call(*args: Any) -> Any:
+        _refuse_func_derivatives()
         return op(*args) if _needs_dispatcher(args) else function.apply(*args)
 
     return call

@@ -11,11 +11,13 @@ MAM = pk.MAM(prefix_length=3, rank=4, scale=2.0, prefix_hidden=8)
 PAD = 1
 
 
-def tiny(family="roberta", auto=transformers.AutoModelForSequenceClassification, dropout=0.0, **options):
+def tiny(
+    family="roberta", auto=transformers.AutoModelForSequenceClassification, dropout=0.0, num_hidden_layers=2, **options
+):
     config = FAMILIES[family](
-        vocab_size=50, hidden_size=32, num_hidden_layers=2, num_attention_heads=2, intermediate_size=48,
-        max_position_embeddings=26, pad_token_id=PAD, num_labels=3, initializer_range=0.2,
-        hidden_dropout_prob=dropout, attention_probs_dropout_prob=dropout, **options,
+        vocab_size=50, hidden_size=32, num_attention_heads=2, intermediate_size=48,
+        num_hidden_layers=num_hidden_layers, max_position_embeddings=26, pad_token_id=PAD, num_labels=3,
+        initializer_range=0.2, hidden_dropout_prob=dropout, attention_probs_dropout_prob=dropout, **options,
     )  # fmt: skip
     return auto.from_config(config)
 

@@ -183,3 +183,33 @@ def test_compiles_to_one_graph(target, checkpointed):
     target.launched.clear()
     model.compile(fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(gradients(model, inputs), eager, **CLOSE)
+
+
+def test_reentrant_checkpointing_reaches_adapters_when_no_input_wants_a_gradient(target):
+    model = adapted(pk.Houlsby(4)).to(target.device).train()
+    labels = batch(device=target.device)["labels"]
+    inputs = {"inputs_embeds": torch.randn(3, 5, 32, device=target.device), "labels": labels}
+    plain = gradients(model, inputs)
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    torch.testing.assert_close(gradients(model, inputs), plain)
+
+
+def test_reentrant_checkpointing_of_a_pruned_model_whose_graph_breaks(target):
+    torch.compiler.reset()
+    model, inputs = adapted(num_hidden_layers=3).to(target.device).train(), batch(device=target.device)
+    del model.roberta.encoder.layer[0]
+    plain = gradients(model, inputs)
+    for layer in model.roberta.encoder.layer:
+        layer.intermediate.register_forward_hook(torch.compiler.disable(lambda *args: None))
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    model.compile(backend="aot_eager")
+    torch.testing.assert_close(gradients(model, inputs), plain, **CLOSE)
+
+
+def test_the_encoder_of_a_composite_model(target):
+    decoder = tiny("bert", transformers.AutoModelForCausalLM, is_decoder=True, add_cross_attention=True)
+    pair = transformers.EncoderDecoderModel(encoder=tiny("bert", transformers.AutoModel), decoder=decoder)
+    ids = batch(device=target.device)["input_ids"]
+    pk.adapt(pair.to(target.device).encoder, MAM)
+    pair(input_ids=ids, decoder_input_ids=ids)
+    assert target.launched.count("attention_forward") == 2

@@ -111,10 +111,23 @@ def test_each_call_draws_a_new_mask(target, problem):
 @pytest.mark.parametrize("problem", [ATTENTION, LOW_RANK], ids=name_of)
 def test_second_derivative_is_refused(target, problem):
     inputs = problem.inputs(target.device, torch.float32)
-    first = leaves_of(inputs)[0]
-    (grad,) = torch.autograd.grad(problem.run(inputs, None)["out"].sum(), first, create_graph=True)
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        (grad.square().sum() + first.sum()).backward()
+    for name in set(inputs) - {"mask", "residual", "up_bias"}:  # no gradient depends on those
+        alone = {key: tensor.detach().requires_grad_(key == name) for key, tensor in inputs.items()}
+        (grad,) = torch.autograd.grad(problem.run(alone, None)["out"].sum(), alone[name], create_graph=True)
+        with pytest.raises(RuntimeError, match="no second derivative"):
+            (grad.square().sum() + alone[name].sum()).backward()
+
+
+@ONCE
+@pytest.mark.may_launch_nothing
+@pytest.mark.parametrize("transform", [torch.func.jacfwd, torch.func.jacrev])
+def test_torch_func_derivatives_are_refused(target, transform):
+    down, up = target.randn(2, 4), target.randn(4, 2)
+    jacobian = transform(lambda x: pk.ops.low_rank(x, down, up))
+    with pytest.raises(RuntimeError, match=r"cannot be differentiated by torch\.func"):
+        jacobian(target.randn(4))
+    with pk.use_backend("reference"):
+        torch.testing.assert_close(jacobian(target.randn(4)), up @ down)
 
 
 @ONCE

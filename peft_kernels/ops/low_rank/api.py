@@ -15,11 +15,13 @@ from peft_kernels.ops.arguments import (
     operand,
 )
 from peft_kernels.ops.low_rank import library, reference
-from peft_kernels.ops.low_rank.call import ACTIVATIONS, MAX_RANK, Call
+from peft_kernels.ops.low_rank.call import ACTIVATIONS, MAX_RANK, MAX_WIDTH, Call
 
 
-def kernel_limit(rank: int) -> str | None:
+def kernel_limit(rank: int, width: int) -> str | None:
     """Why no kernel takes this size, or None."""
+    if width > MAX_WIDTH:
+        return f"the kernels take widths up to {MAX_WIDTH}"
     return f"the kernels take ranks up to {MAX_RANK}" if rank > MAX_RANK else None
 
 
@@ -101,7 +103,8 @@ def low_rank(
         scale = 1.0
     check_number("scale", scale)
 
-    name = choice.backend_for(choice.requested_backend(backend), x.device, x.dtype, kernel_limit(rank))
+    limit = kernel_limit(rank, max(x.shape[-1], shape[-1]))
+    name = choice.backend_for(choice.requested_backend(backend), x.device, x.dtype, limit)
     call = Call(
         _as_rows(x), down, up, down_bias, up_bias, residual,
         seed=rng.draw_seed(x.device) if dropout else None,

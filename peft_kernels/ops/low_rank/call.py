@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 MAX_RANK = 1024
+MAX_WIDTH = 1 << 18  # keeps offsets inside a Triton tile within int32
 ACTIVATIONS = ("none", "relu", "gelu", "silu")  # in the order of csrc/cpu/api.h
 
 

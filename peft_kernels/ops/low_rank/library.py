@@ -34,7 +34,7 @@ def _forward(
 
 
 def _backward(
-    d_out: Tensor, hidden: Tensor, preact: Tensor, x: Tensor, down: Tensor, up: Tensor,
+    d_out: Tensor, hidden: Tensor, preact: Tensor, x: Tensor, down: Tensor, up: Tensor, down_bias: Tensor | None,
     seed: Tensor | None, adds_x: bool, scale: float, activation: str, dropout: float,
     wanted: Sequence[bool], backend: str,
 ) -> list[Tensor]:  # fmt: skip
@@ -42,7 +42,7 @@ def _backward(
     grads = _empty_grads(x, down, up, wanted)
     if x.shape[0] == 0:
         return [grad.zero_() for grad in grads if grad is not None]
-    call = Call(x, down, up, None, None, None, seed, adds_x, scale, activation, dropout)
+    call = Call(x, down, up, down_bias, None, None, seed, adds_x, scale, activation, dropout)
     launcher("low_rank", backend).backward(call, d_out, Saved(hidden, preact), grads)
     return [grad for grad in grads if grad is not None]
 
@@ -57,8 +57,9 @@ def _backward_fake(*args: Any) -> list[Tensor]:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    x, down, up, _, _, _, seed, *ctx.options, ctx.backend = inputs
-    ctx.save_for_backward(*output[1:], x, down, up, seed)
+    x, down, up, down_bias, _, _, seed, *ctx.options, ctx.backend = inputs
+    # No kernel reads down_bias again, but the gradients depend on it, and a second derivative must notice.
+    ctx.save_for_backward(*output[1:], x, down, up, down_bias, seed)
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 

@@ -133,7 +133,8 @@ def prefix_attention(  # type: ignore[misc]
     mask = _score_term("mask", mask, q, keys, (torch.bool, *FLOATS))
     bias = _score_term("position_bias", position_bias, q, keys, FLOATS)
     if mask is not None and mask.requires_grad:  # a mask that learns is a bias
-        mask, bias = None, mask if bias is None else mask.to(torch.promote_types(q.dtype, torch.float32)) + bias
+        bias = mask if bias is None else mask.to(torch.promote_types(q.dtype, torch.float32)) + bias
+        mask = None
 
     check_rate("dropout", dropout)
     if scale is not None:

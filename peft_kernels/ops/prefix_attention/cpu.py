@@ -11,10 +11,10 @@ TASKS_PER_THREAD = 16  # enough to even out the threads, few enough that a task 
 MIN_SPLIT_QUERIES = 48
 
 
-def _share_out(call: Call) -> tuple[int, int]:
+def _share_out(call: Call, tasks_per_thread: int = TASKS_PER_THREAD) -> tuple[int, int]:
     """`chunks` and `splits`, as csrc/cpu/api.h describes them."""
     threads, kv_heads = torch.get_num_threads(), call.k.shape[1]
-    chunks = min(call.sequences, -(-TASKS_PER_THREAD * threads // kv_heads))
+    chunks = min(call.sequences, -(-tasks_per_thread * threads // kv_heads))
     queries = call.q.shape[2] * call.q.shape[1] // kv_heads // (1 if call.cu_seqlens is None else call.sequences)
     starved = threads > 1 and chunks * kv_heads < 2 * threads and chunks * kv_heads % threads
     return chunks, max(min(2 * threads // (chunks * kv_heads), queries // MIN_SPLIT_QUERIES), 1) if starved else 1
@@ -50,7 +50,7 @@ def backward(
     d_prefix_k: Tensor | None, d_prefix_v: Tensor | None, d_bias: Tensor | None,
 ) -> None:  # fmt: skip
     """Where tasks would add to one gradient, each gets a float32 part, and the parts are summed in order."""
-    chunks, splits = _share_out(call)
+    chunks, splits = _share_out(call, TASKS_PER_THREAD if d_bias is None else 1)  # a part of d_bias is large
     lse = upstream.lse
     if call.prefix_k.shape[0] > 1 or (d_bias is not None and d_bias.shape[0] > 1):
         chunks = call.sequences
