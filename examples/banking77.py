@@ -12,6 +12,7 @@ import os
 import random
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -41,10 +42,10 @@ def read(path: Path) -> list[Row]:
     return rows or sys.exit(f"{path} has no rows")
 
 
-def batches(rows: list[Row]) -> list[list[Row]]:
+def batches(rows: list[Row], length: Callable[[Row], int]) -> list[list[Row]]:
     """Random batches of similar lengths. Wholly random ones would be two thirds padding."""
     rows = random.sample(rows, len(rows))
-    pools = (sorted(rows[i : i + 25 * BATCH], key=lambda row: len(row[0])) for i in range(0, len(rows), 25 * BATCH))
+    pools = (sorted(rows[i : i + 25 * BATCH], key=length) for i in range(0, len(rows), 25 * BATCH))
     found = [pool[i : i + BATCH] for pool in pools for i in range(0, len(pool), BATCH)]
     return random.sample(found, len(found))
 
@@ -56,6 +57,7 @@ def main() -> None:
     parser.add_argument("--model", default="FacebookAI/roberta-base")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--prefix-hidden", type=int, default=800, help="width of the prefix network; 0: none")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     random.seed(args.seed)
@@ -65,7 +67,7 @@ def main() -> None:
     intents = sorted({intent for _, intent in train + test})
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = AutoModelForSequenceClassification.from_pretrained(args.model, num_labels=len(intents)).to(args.device)
-    pk.adapt(model, pk.MAM(prefix_length=16, rank=16, scale=2.0))
+    pk.adapt(model, pk.MAM(prefix_length=16, rank=16, scale=2.0, prefix_hidden=args.prefix_hidden or None))
     print(pk.explain(model))
 
     def encode(rows: list[Row]) -> Any:
@@ -73,14 +75,22 @@ def main() -> None:
         inputs["labels"] = torch.tensor([intents.index(intent) for _, intent in rows])
         return inputs.to(args.device)
 
-    steps = [batch for _ in range(args.epochs) for batch in batches(train)]
+    def length(row: Row) -> int:
+        return len(tokenizer.tokenize(row[0]))
+
+    steps = [batch for _ in range(args.epochs) for batch in batches(train, length)]
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, lr=1e-3, betas=(0.9, 0.98), weight_decay=0.1, fused=True)
     schedule = get_linear_schedule_with_warmup(optimizer, round(0.06 * len(steps)), len(steps))
     model.train()
     start = time.perf_counter()
+    losses = []
     for batch in track(steps, "Training", auto_refresh=False):
-        model(**encode(batch)).loss.backward()
+        loss = model(**encode(batch)).loss
+        loss.backward()
+        losses.append(loss.detach())
+        if len(losses) % 10 == 0:
+            print(f"step {len(losses)}: loss {torch.stack(losses[-10:]).mean():.3f}", flush=True)
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()
         schedule.step()
@@ -90,7 +100,7 @@ def main() -> None:
     model.eval()
     correct = 0
     with torch.no_grad():
-        for inputs in map(encode, track(batches(test), "Testing", auto_refresh=False)):
+        for inputs in map(encode, track(batches(test, length), "Testing", auto_refresh=False)):
             correct += (model(**inputs).logits.argmax(-1) == inputs["labels"]).sum().item()
     print(f"test accuracy: {correct / len(test):.2%} ({correct} of {len(test)})")
 

@@ -21,7 +21,7 @@ def tensors(queries=5, keys=7, batch=2):
     return [torch.randn(shape, dtype=torch.float64) for shape in shapes]
 
 
-@pytest.mark.parametrize(("causal", "window", "softcap"), itertools.product([False, True], [None, 2], [None, 1.5]))
+@pytest.mark.parametrize(("causal", "window", "softcap"), [*itertools.product([False, True], [None, 2], [None, 1.5])])
 def test_attention_one_query_at_a_time(causal, window, softcap):
     q, k, v, prefix_k, prefix_v = tensors()
     mask, bias = torch.rand(2, 1, 5, 7) > 0.3, torch.randn(4, 5, 7, dtype=torch.float64)

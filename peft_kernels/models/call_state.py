@@ -5,6 +5,8 @@ to the attention function. Checkpointing keeps a layer's keyword arguments, so a
 state even after other passes, and no module holds any. `Replay` mends the two things that this leaves.
 """
 
+import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,6 +17,7 @@ from peft_kernels.backends.choice import use_backend
 from peft_kernels.nn.prefix import KeysAndValues
 
 KEYWORD = "peft_kernels_state"
+_WANTS_GRADIENT = torch.empty(0, device="cpu", requires_grad=True)
 
 
 class PrefixSlot(NamedTuple):
@@ -42,21 +45,21 @@ class Replay:
         self.checkpoint, self.layer = checkpoint, layer
 
     def __call__(self, function: Any, *args: Any) -> Any:
-        state = None if torch.compiler.is_compiling() else getattr(function, "keywords", {}).get(KEYWORD)
-        if state is None:  # a compiled graph replays itself
+        state = function.keywords.get(KEYWORD) if isinstance(function, functools.partial) else None
+        if state is None:
             return self.checkpoint(function, *args)
-        slots = [vars(module)["prefix_slot"] for module in self.layer.modules() if "prefix_slot" in vars(module)]
+        slots: list[Any] = [module.prefix_slot for module in self.layer.modules() if hasattr(module, "prefix_slot")]
         backend, count = state.backend, len(args)
 
         def run(*values: Tensor) -> Any:
             tensors = iter(values[count:])
             prefixes = {slot.kind: {slot.layer: (next(tensors), next(tensors))} for slot in slots}
-            with use_backend(backend):
+            with contextlib.nullcontext() if torch.compiler.is_compiling() else use_backend(backend):
                 return function(*values[:count], **{KEYWORD: CallState(backend, prefixes)})
 
         own = [tensor for slot in slots for tensor in state.prefixes[slot.kind][slot.layer]]
         trains = any(parameter.requires_grad for parameter in self.layer.parameters())
-        return self.checkpoint(run, *args, *own, torch.empty(0, requires_grad=trains))
+        return self.checkpoint(run, *args, *own, *([_WANTS_GRADIENT] if trains else []))
 
 
 def prepare_replay(layers: nn.Module) -> None:

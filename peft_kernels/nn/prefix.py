@@ -21,7 +21,7 @@ class PrefixNetwork(nn.Module):
         shapes: (KV heads, head size) of each layer.
         length: of each prefix.
         width: of the embedding; the model's width, by convention.
-        hidden: None learns the vectors themselves, from N(0, 0.02).
+        hidden: None learns the vectors themselves. Either way, weights start from N(0, 0.02).
 
     Example:
         >>> [(k, v), _] = PrefixNetwork([(4, 16), (2, 16)], length=5, width=64)()
@@ -61,7 +61,13 @@ class PrefixNetwork(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        nn.init.normal_(self.embedding, std=0.02 if self.mlp is None else 1.0)
+        # With PyTorch's N(0, 1) embedding the hidden units start large, one Adam step then moves a prefix by
+        # hundreds of times the learning rate, and the prefix soon takes all of the attention.
+        for name, parameter in self.named_parameters():
+            if name.endswith("bias"):
+                nn.init.zeros_(parameter)
+            else:
+                nn.init.normal_(parameter, std=0.02)
 
     def forward(self) -> list[KeysAndValues]:
         vectors = self.embedding if self.mlp is None else self.mlp(self.embedding)  # [L, features]
