@@ -3,7 +3,7 @@
 #
 #   scripts/gpu.sh RESULTS_FOLDER [PART]...      parts: check tests bench (the default three), and tiles
 #
-# Each part takes under eight minutes on an H100 with 16 cores, and leaves PART.log and PART.json or .xml.
+# Each part is stopped before eight minutes, and leaves PART.log and PART.json or .xml.
 # DEVICE=cpu tries the script itself on a machine without a GPU. Needed: torch, triton, transformers, rich,
 # pybind11, ninja, setuptools, pytest, pytest-xdist and hypothesis.
 set -uo pipefail

@@ -11,9 +11,14 @@ class Tile(NamedTuple):
     stages: int
     depth: int = 0  # the step along the summed axis, for a kernel that is a plain matrix product
 
+    @property
+    def options(self) -> dict[str, int]:
+        """For a launch. From Triton 3.10 on, a multiplication and an addition are fused only when asked."""
+        return {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
+
 
 # kernel -> architecture -> (largest width, tile) in rising order. The width is the head size or the rank.
-# "sm_90" is timed on an H100. The others are only compiled: they fit shared memory and do not spill.
+# No tile has been timed: they are chosen by compiling, to fit shared memory and not to spill.
 # "fp32" serves float32 on every architecture, where operands take twice the room.
 _TABLE: dict[str, dict[str, list[tuple[int, Tile]]]] = {
     "attention_forward": {
@@ -23,16 +28,19 @@ _TABLE: dict[str, dict[str, list[tuple[int, Tile]]]] = {
     },
     "attention_query_grad": {
         "sm_90": [(64, Tile(128, 64, 8, 3)), (128, Tile(128, 64, 8, 3)), (256, Tile(64, 32, 4, 2))],
-        "other": [(64, Tile(128, 32, 8, 2)), (128, Tile(128, 32, 8, 2)), (256, Tile(32, 32, 4, 1))],
+        "other": [(64, Tile(128, 32, 8, 2)), (128, Tile(128, 16, 8, 2)), (256, Tile(32, 32, 4, 1))],
+        "sm_100": [(128, Tile(128, 32, 8, 2)), (256, Tile(32, 32, 4, 1))],
         "fp32": [(64, Tile(32, 32, 4, 2)), (128, Tile(32, 32, 4, 2)), (256, Tile(16, 16, 4, 1))],
     },
     "attention_key_grad": {
-        "sm_90": [(64, Tile(64, 64, 4, 3)), (128, Tile(32, 128, 8, 3)), (256, Tile(32, 64, 8, 2))],
+        "sm_90": [(64, Tile(32, 128, 8, 3)), (128, Tile(16, 128, 8, 3)), (256, Tile(32, 64, 8, 2))],
+        "sm_100": [(64, Tile(32, 128, 8, 2)), (128, Tile(32, 64, 8, 1)), (256, Tile(16, 32, 4, 1))],
         "other": [(64, Tile(32, 128, 8, 2)), (128, Tile(16, 64, 8, 2)), (256, Tile(16, 32, 4, 1))],
         "fp32": [(64, Tile(32, 32, 4, 2)), (128, Tile(32, 32, 4, 2)), (256, Tile(16, 16, 4, 1))],
     },
     "attention_prefix_grad": {
-        "sm_90": [(64, Tile(64, 64, 4, 3)), (128, Tile(32, 64, 4, 3)), (256, Tile(32, 32, 4, 2))],
+        "sm_90": [(128, Tile(32, 64, 4, 3)), (256, Tile(32, 32, 4, 2))],
+        "sm_100": [(64, Tile(32, 64, 8, 2)), (128, Tile(32, 32, 4, 2)), (256, Tile(16, 32, 4, 1))],
         "other": [(64, Tile(32, 64, 4, 2)), (128, Tile(32, 32, 4, 2)), (256, Tile(16, 32, 4, 1))],
         "fp32": [(64, Tile(32, 32, 4, 2)), (128, Tile(32, 32, 4, 2)), (256, Tile(16, 16, 4, 1))],
     },

@@ -48,7 +48,7 @@ class _Launcher:
             BM=tile.rows, BN=tile.cols, BK=tile.depth,
             ACTIVATION=call.activation, DROPOUT=call.seed is not None, PRECISION=precision(call.x.dtype),
         )  # fmt: skip
-        return {"S": spec, "num_warps": tile.warps, "num_stages": tile.stages}
+        return {"S": spec, **tile.options}
 
     def over_tiles(self, name: str, kernel: Any, cols: int, *arguments: Any) -> None:
         """Run one program for each tile of a [rows, cols] matrix."""

@@ -79,9 +79,7 @@ class _Launcher:
             spec = self.spec(tile.rows, tile.cols)
             edge = spec.BK if of_keys else spec.BQ
             tiles = length // edge + call.sequences if spec.PACKED else cdiv(length, edge)
-            kernel[(tiles * heads * batch,)](
-                *self.arguments, *arguments, S=spec, **constants, num_warps=tile.warps, num_stages=tile.stages
-            )
+            kernel[(tiles * heads * batch,)](*self.arguments, *arguments, S=spec, **constants, **tile.options)
 
         launch(name, size, call.q, run)
 
@@ -97,8 +95,7 @@ class _Launcher:
             parts = call.q.new_empty(2, slots, heads, length, size, dtype=torch.float32)
             attention_prefix_grad[(programs * slots,)](
                 *self.arguments, *upstream, _heads(parts[0]), _heads(parts[1]), slots,
-                S=spec, WANT_K=d_prefix_k is not None, WANT_V=d_prefix_v is not None,
-                num_warps=tile.warps, num_stages=tile.stages,
+                S=spec, WANT_K=d_prefix_k is not None, WANT_V=d_prefix_v is not None, **tile.options,
             )  # fmt: skip
             return parts
 
