@@ -54,6 +54,7 @@ def compiling_for(name):
     describe = CompiledKernel.launch_metadata
 
     def record(kernel, *args):
+        assert kernel.run  # raises where the kernel does not fit
         launched.append(kernel)
         return describe(kernel, *args)
 
