@@ -61,8 +61,8 @@ class PrefixNetwork(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        # With PyTorch's N(0, 1) embedding the hidden units start large, one Adam step then moves a prefix by
-        # hundreds of times the learning rate, and the prefix soon takes all of the attention.
+        # With PyTorch's N(0, 1) embedding the hidden units start large, and one Adam step then moves a prefix by
+        # hundreds of times the learning rate.
         for name, parameter in self.named_parameters():
             if name.endswith("bias"):
                 nn.init.zeros_(parameter)
