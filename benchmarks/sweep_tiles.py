@@ -22,15 +22,16 @@ from triton.runtime.errors import OutOfResources
 
 from peft_kernels.backends import triton_runtime
 from peft_kernels.backends.tiles import Tile
-from peft_kernels.bench import cases, timing
+from peft_kernels.bench import cases, peers, timing
 from peft_kernels.bench.ops import training_step
-from peft_kernels.check.problems import Attention, LowRank, Problem
+from peft_kernels.check.problems import Attention, Lora, LowRank, Problem
 from peft_kernels.ops.registration import launcher
 
 DEVICE = torch.device("cuda")
 
 PROBLEMS: dict[str, tuple[Problem, torch.dtype]] = {b.name: (b.problem, torch.bfloat16) for b in cases.GPU} | {
     "head size 256": (Attention("", batch=4, heads=8, queries=2048, size=256, prefix=30, causal=True), torch.bfloat16),
+    "single route": (Lora("", rows=8192, width=4096, outs=(4096,), dropouts=(0.1,), route="single"), torch.bfloat16),
     "rank 64": (LowRank("", rows=32768, width=1024, rank=64, dropout=0.1), torch.bfloat16),
     "float32 attention": (Attention("", batch=16, heads=12, queries=512, size=64, prefix=30), torch.float32),
     "float32 rank 16": (LowRank("", rows=16384, width=768, rank=16, dropout=0.1), torch.float32),
@@ -56,7 +57,11 @@ def candidates(kernel: str, problem: Problem, dtype: torch.dtype) -> list[Tile]:
         return grid((64,), (32, 64, 128), (4, 8), (1,))
     if kernel == "low_rank_forward":
         return grid((32, 64, 128), (64, 128), (4, 8), (3, 4), (64, 128) if dtype != torch.float32 else (32,))
-    if kernel in ("low_rank_up_grad", "low_rank_down_grad"):
+    if kernel == "lora_down":
+        return grid((16, 32, 64), (0,), (4, 8), (3, 5), (64, 128, 256))
+    if kernel in ("lora_up", "lora_input_grad"):
+        return grid((32, 64, 128), (128, 256), (4, 8), (1,), (32,))
+    if kernel in ("low_rank_up_grad", "low_rank_down_grad", "lora_down_grad"):
         return grid((32, 64), (64, 128, 256), (4, 8), (2, 3, 4))
     if dtype == torch.float32:
         return grid((64, 128), (64, 128), (4, 8), (3,), (16, 32))
@@ -74,7 +79,7 @@ def launches(name: str) -> dict[str, Callable[[Tile], Any]]:
         return triton_runtime.launch(kernel, width, like, run)
 
     with mock.patch.object(launcher(problem.op, "triton"), "launch", keep):
-        training_step(lambda inputs: problem.run(inputs, "triton")["out"], problem.inputs(DEVICE, dtype))
+        training_step(peers.ours(problem, "triton"), problem.inputs(DEVICE, dtype))
     return found
 
 

@@ -95,6 +95,18 @@ LowRank low_rank_from(const py::tuple& items) {
   return a;
 }
 
+// `read_own(items, projection)` reads the fields that belong to one kernel.
+template <class ReadOwn>
+void read_projections(const py::list& all, Lora& a, ReadOwn read_own) {
+  if (Index(all.size()) > MAX_PROJECTIONS) throw py::value_error("too many projections");
+  for (size_t i = 0; i < all.size(); ++i) {
+    const auto [shared, own] = all[i].cast<std::pair<py::tuple, py::tuple>>();
+    Projection& p = a.projections[i];
+    Fields::read(shared, p.down, p.up, p.hidden, p.out, p.rank, p.hidden_width, p.scale, p.dropout);
+    read_own(own, p);
+  }
+}
+
 template <class Kernel, class... Arguments>
 void without_gil(Kernel kernel, const Arguments&... arguments) {
   py::gil_scoped_release released;
@@ -133,5 +145,19 @@ PYBIND11_MODULE(_C, m) {
     LowRankGrads g;
     Fields::read(grads, g.d_out, g.adds_x, g.d_x, g.d_down, g.d_up, g.d_down_bias, g.d_up_bias);
     without_gil(kernels_for(isa).low_rank_backward, low_rank_from(call), g, threads);
+  });
+  m.def("lora_forward", [](const std::string& isa, int threads, const py::tuple& call, const py::list& projections) {
+    Lora a{};
+    Fields::read(call, a.x, a.rows, a.in);
+    read_projections(projections, a,
+                     [](const py::tuple& own, Projection& p) { Fields::read(own, p.y, p.bias, p.base); });
+    without_gil(kernels_for(isa).lora_forward, a, threads);
+  });
+  m.def("lora_backward", [](const std::string& isa, int threads, const py::tuple& call, const py::list& projections) {
+    Lora a{};
+    Fields::read(call, a.x, a.rows, a.in, a.d_x);
+    read_projections(projections, a,
+                     [](const py::tuple& own, Projection& p) { Fields::read(own, p.d_y, p.d_bias, p.d_down, p.d_up); });
+    without_gil(kernels_for(isa).lora_backward, a, threads);
   });
 }

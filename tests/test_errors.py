@@ -93,6 +93,50 @@ def test_low_rank(change, message, backend):
         pk.ops.low_rank(**LOW_RANK | change, backend=backend)
 
 
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"x": z(5, 0)}, "^x has shape"),
+        ({"weight": None}, "^weight must be a tensor"),
+        ({"weight": z(6, 7)}, "^weight has shape"),
+        ({"weight": z(7, 6).half()}, "^weight has dtype"),
+        ({"bias": z(6)}, "^bias has shape"),
+        ({"down": z(6, 3)}, "^down has shape"),
+        ({"down": z(0, 6)}, "rank must be at least 1"),
+        ({"down": z(3, 6).half()}, "^down has dtype"),
+        ({"up": z(8, 3)}, r"^up has shape \[8, 3\]; it must be \[out, rank\] = \[7, 3\]"),
+        ({"up": z(7, 3, device="meta")}, "^up is on device"),
+        (
+            {"x": z(5, 6).half(), "weight": z(7, 6).half(), "up": z(7, 3).half()},
+            "^up has dtype torch.float16, but down",
+        ),
+        ({"scale": z(1)}, "^scale must be a number"),
+        ({"dropout": 1}, "^dropout is 1"),
+        ({"route": "cublas"}, "^route is 'cublas'"),
+        ({"route": "single"}, "only the triton backend"),
+    ],
+)
+def test_lora_linear(change, message, backend):
+    with pytest.raises((TypeError, ValueError, pk.BackendError), match=message):
+        pk.ops.lora_linear(**LOW_RANK | {"weight": z(7, 6), "bias": None} | change, backend=backend)
+
+
+@pytest.mark.parametrize(
+    ("change", "count", "message"),
+    [
+        ({}, 0, "^projections has 0"),
+        ({}, 4, "^projections has 4"),
+        ({"base": z(5, 7)}, 1, "^base is given beside weight"),
+        ({"weight": None, "base": z(4, 7)}, 1, "^base has shape"),
+        ({"weight": None, "base": z(5, 7).half()}, 1, "^base has dtype"),
+    ],
+)
+def test_lora_linears(change, count, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        pk.ops.lora_linears(z(5, 6), [pk.ops.Projection(z(7, 6), None, z(3, 6), z(7, 3))._replace(**change)] * count)
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [

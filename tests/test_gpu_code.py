@@ -12,11 +12,18 @@ from harness.judge import name_of
 
 from peft_kernels.backends import tiles
 from peft_kernels.bench.cases import GPU
-from peft_kernels.check.problems import Attention, LowRank
+from peft_kernels.check.problems import Attention, Lora, LowRank
 
 # Large products must use the architecture's best instruction; a thin one may use an older one.
 BEST = {"sm_80": "HMMA", "sm_89": "HMMA", "sm_90": "HGMMA", "sm_100": "UTCHMMA", "gfx942": "v_mfma"}
-THIN = ("attention_prefix_grad", "low_rank_forward", "low_rank_up_grad", "low_rank_down_grad")
+THIN = (
+    "attention_prefix_grad",
+    "low_rank_forward",
+    "low_rank_up_grad",
+    "low_rank_down_grad",
+    "lora_down",
+    "lora_down_grad",
+)
 
 
 def launch(problem, target, dtype=torch.bfloat16):
@@ -33,8 +40,14 @@ def shortened(problem):
     return replace(problem, batch=2) if isinstance(problem, Attention) else replace(problem, rows=64)
 
 
+SHAPES = [shortened(benchmark.problem) for benchmark in GPU]
+SHAPES += [
+    replace(p, name=f"{p.name}, single", route="single") for p in SHAPES if isinstance(p, Lora) and p.dropouts[0]
+]
+
+
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("problem", [shortened(benchmark.problem) for benchmark in GPU], ids=name_of)
+@pytest.mark.parametrize("problem", SHAPES, ids=name_of)
 def test_benchmark_shapes(problem, target):
     kernels = launch(problem, target)
     assert len(kernels) >= 3
@@ -54,7 +67,15 @@ def test_sizes_that_are_no_multiple_of_16_keep_wide_loads(problem):
 
 @pytest.mark.parametrize("target", ["sm_89", "gfx942"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=name_of)
-@pytest.mark.parametrize("problem", [Attention("", size=256, prefix=1024), LowRank("", rank=1024)], ids=name_of)
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Attention("", size=256, prefix=1024),
+        LowRank("", rank=1024),
+        Lora("", outs=(96,) * 3, ranks=(1024,) * 3, dropouts=(0.1,) * 3, route="single"),
+    ],
+    ids=name_of,
+)
 def test_the_largest_sizes_fit_the_smallest_shared_memory(problem, dtype, target):
     kernels = launch(problem, target, dtype)
     assert len(kernels) >= 3
@@ -85,8 +106,9 @@ def test_every_option_at_once_compiles_to_the_same_four_kernels(target):
         # Four kernels, each for up to 16 queries or more, and for mask rows that are aligned or not.
         (lambda n: Attention("", queries=n, size=64, prefix=30, mask="right", dropout=0.1), 16),
         (lambda n: LowRank("", rows=n, dropout=0.1), 4),
+        (lambda n: Lora("", rows=n, dropouts=(0.1,)), 6),
     ],
-    ids=["attention", "low_rank"],
+    ids=["attention", "low_rank", "lora_linear"],
 )
 def test_fifty_lengths_cause_a_few_compilations(make, most):
     assert len({kernel.hash for n in range(2, 350, 7) for kernel in launch(make(n), "sm_80")}) <= most

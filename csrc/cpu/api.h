@@ -64,6 +64,24 @@ struct LowRankGrads {
   Tensor d_x, d_down, d_up, d_down_bias, d_up_bias;
 };
 
+constexpr Index MAX_PROJECTIONS = 3;
+
+// One of the linear layers that share x. A kernel leaves out the product with the layer's own weight.
+struct Projection {
+  Tensor down, up, hidden;
+  Index out, rank, hidden_width;  // all 0 where the projection is absent
+  float scale;
+  Dropout dropout;
+  Tensor y, bias, base;              // forward
+  Tensor d_y, d_bias, d_down, d_up;  // backward; no d_y where the result went unused
+};
+
+struct Lora {
+  Tensor x, d_x;
+  Index rows, in;
+  Projection projections[MAX_PROJECTIONS];
+};
+
 // The same sources are compiled once for each instruction set.
 struct Kernels {
   const char* name;
@@ -71,6 +89,8 @@ struct Kernels {
   void (*attention_backward)(const Attention&, const AttentionGrads&, int threads);
   void (*low_rank_forward)(const LowRank&, const LowRankOutput&, int threads);
   void (*low_rank_backward)(const LowRank&, const LowRankGrads&, int threads);
+  void (*lora_forward)(const Lora&, int threads);
+  void (*lora_backward)(const Lora&, int threads);
 };
 
 // Runs `work(context)` on `threads` threads, and rethrows here what one of them throws.

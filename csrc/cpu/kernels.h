@@ -9,5 +9,7 @@ void attention_forward(const Attention&, int threads);
 void attention_backward(const Attention&, const AttentionGrads&, int threads);
 void low_rank_forward(const LowRank&, const LowRankOutput&, int threads);
 void low_rank_backward(const LowRank&, const LowRankGrads&, int threads);
+void lora_forward(const Lora&, int threads);
+void lora_backward(const Lora&, int threads);
 
 }  // namespace pk::PK_ISA

@@ -7,6 +7,7 @@ after the op has checked shapes, dtypes and devices.
 import functools
 import importlib
 import os
+from collections.abc import Sequence
 from types import ModuleType
 
 import torch
@@ -87,6 +88,6 @@ def dropout(seed: Tensor | None, rate: float) -> tuple[int, int, float, bool]:
     return 0 if seed is None else int(seed), rng.half_threshold(rate), 1 / (1 - rate), seed is not None
 
 
-def run(kernel: str, *arguments: tuple[object, ...]) -> None:
+def run(kernel: str, *arguments: Sequence[object]) -> None:
     # The thread count is passed because a new Python thread does not inherit OpenMP's.
     getattr(extension(), kernel)(instruction_set(), torch.get_num_threads(), *arguments)

@@ -17,7 +17,8 @@ class Tile(NamedTuple):
         return {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
 
 
-# kernel -> architecture -> (largest width, tile) in rising order. The width is the head size or the rank.
+# kernel -> architecture -> (largest width, tile) in rising order. The width is the head size or the rank;
+# for projections that share a kernel, their ranks together.
 # No tile has been timed: they are chosen by compiling, to fit shared memory and not to spill.
 # "fp32" serves float32 on every architecture, where operands take twice the room.
 _TABLE: dict[str, dict[str, list[tuple[int, Tile]]]] = {
@@ -56,14 +57,33 @@ _TABLE: dict[str, dict[str, list[tuple[int, Tile]]]] = {
         "other": [(16, Tile(32, 128, 4, 3)), (64, Tile(32, 128, 8, 2))],
         "fp32": [(64, Tile(32, 64, 4, 2))],
     },
-    "low_rank_sum_parts": {"other": [(64, Tile(64, 64, 4, 1))], "fp32": [(64, Tile(64, 64, 4, 1))]},
+    "low_rank_sum_parts": {"other": [(64, Tile(64, 64, 8, 1))], "fp32": [(64, Tile(64, 64, 4, 1))]},
+    "lora_down": {
+        "other": [(64, Tile(32, 0, 4, 4, 128)), (192, Tile(32, 0, 4, 3, 64))],
+        "fp32": [(192, Tile(32, 0, 4, 2, 32))],
+    },
+    "lora_down_grad": {
+        "other": [(16, Tile(64, 128, 4, 3)), (48, Tile(32, 128, 8, 3)), (192, Tile(32, 64, 8, 3))],
+        "fp32": [(192, Tile(32, 64, 4, 2))],
+    },
+    "lora_up": {"other": [(1024, Tile(64, 128, 4, 2, 32))], "fp32": [(1024, Tile(64, 64, 4, 2, 16))]},
+    "lora_input_grad": {
+        "gfx942": [(192, Tile(64, 128, 4, 2, 32))],
+        "other": [(16, Tile(64, 128, 4, 2, 32)), (192, Tile(64, 64, 4, 2, 32))],
+        "fp32": [(192, Tile(64, 64, 4, 2, 16))],
+    },
+    "lora_single_grad": {
+        "sm_90": [(16, Tile(128, 128, 8, 3, 64)), (192, Tile(128, 64, 8, 4, 64))],
+        "other": [(16, Tile(128, 128, 8, 3, 32)), (192, Tile(128, 64, 8, 3, 32))],
+        "fp32": [(192, Tile(64, 64, 4, 2, 32))],
+    },
     **{
         kernel: {
             "sm_90": [(1024, Tile(128, 128, 8, 3, 64))],
             "other": [(1024, Tile(128, 128, 8, 3, 32))],
             "fp32": [(1024, Tile(64, 64, 4, 2, 32))],
         }
-        for kernel in ("low_rank_down", "low_rank_up", "low_rank_hidden_grad")
+        for kernel in ("low_rank_down", "low_rank_up", "low_rank_hidden_grad", "lora_single")
     },
 }
 

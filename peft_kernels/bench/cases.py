@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from peft_kernels.check.problems import Attention, LowRank, Problem
+from peft_kernels.check.problems import Attention, Lora, LowRank, Problem
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,12 @@ def _low_rank(rows: int, width: int, rank: int) -> LowRank:
     return LowRank(f"{rows}×{width}, rank {rank}", rows=rows, width=width, rank=rank, dropout=0.1)
 
 
+def _lora(rows: int, width: int, outs: tuple[int, ...], rank: int, dropout: float = 0.0) -> Lora:
+    name = f"{rows}×{width} → {'+'.join(map(str, outs))}, rank {rank}" + (f", dropout {dropout}" if dropout else "")
+    frozen = tuple(f"{name}{end}" for name in ("weight", "bias") for end in ("", "1", "2"))
+    return Lora(name, rows, width, outs, (rank,) * len(outs), (dropout,) * len(outs), frozen=frozen)
+
+
 CPU = (
     Benchmark(_attention(4, 512, 12, 64, 30, dropout=0.1), 3.5),
     Benchmark(_attention(4, 512, 12, 64, 30), 1.15),
@@ -41,6 +47,8 @@ CPU = (
     Benchmark(_attention(16, 128, 12, 64, 30), 1.3),
     Benchmark(_low_rank(2048, 768, 16), 2.0),
     Benchmark(_low_rank(2048, 768, 512), 1.15),
+    Benchmark(_lora(2048, 768, (768,), 16, dropout=0.1), 1.35),
+    Benchmark(_lora(2048, 768, (768,), 16), 1.05),
     # The same targets at ragged shapes nearby.
     Benchmark(_attention(4, 499, 12, 64, 27, dropout=0.1), 3.5),
     Benchmark(_attention(4, 499, 12, 64, 27), 1.15),
@@ -48,6 +56,10 @@ CPU = (
     Benchmark(_attention(15, 131, 12, 64, 33), 1.3),
     Benchmark(_low_rank(2003, 760, 14), 2.0),
     Benchmark(_low_rank(2003, 760, 500), 1.15),
+    Benchmark(_lora(2003, 760, (776,), 14, dropout=0.1), 1.35),
+    Benchmark(_lora(2003, 760, (776,), 14), 1.05),
+    Benchmark(_lora(2048, 576, (576, 192, 192), 16, dropout=0.05)),
+    Benchmark(_lora(2048, 768, (768,), 128)),
     Benchmark(_padded(_attention(32, 40, 12, 64, 16, dropout=0.1))),
     Benchmark(_causal(_attention(2, 512, 9, 64, 30), 3)),
 )
@@ -62,10 +74,17 @@ GPU = (
     Benchmark(_low_rank(32768, 1024, 512), 1.15),
     Benchmark(_low_rank(32003, 1024, 30)),
     Benchmark(_low_rank(32003, 1024, 102)),
+    Benchmark(_lora(8192, 4096, (4096,), 16, dropout=0.1), 1.4),
+    Benchmark(_lora(8192, 4096, (4096,), 16)),
+    Benchmark(_lora(8003, 4096, (4096, 1024, 1024), 8, dropout=0.1)),
 )
 
 # Seconds in all: for trying out a set-up, not for figures.
-SMOKE = (Benchmark(_attention(2, 48, 2, 32, 5, dropout=0.1)), Benchmark(_low_rank(64, 96, 8)))
+SMOKE = (
+    Benchmark(_attention(2, 48, 2, 32, 5, dropout=0.1)),
+    Benchmark(_low_rank(64, 96, 8)),
+    Benchmark(_lora(64, 96, (32, 32), 8, dropout=0.1)),
+)
 
 SUITES = {"cpu": CPU, "gpu": GPU, "smoke": SMOKE}
 

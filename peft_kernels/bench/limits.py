@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from peft_kernels.bench.timing import interleave
-from peft_kernels.check.problems import Attention, Inputs, Problem
+from peft_kernels.check.problems import Attention, Inputs, Lora, Problem
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,11 @@ def measure_ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
 
 
 def necessary_flops(problem: Problem, inputs: Inputs) -> float:
-    """Forward and backward: seven products for attention, over visible keys, and six for a bottleneck."""
+    """Forward and backward: seven products for attention, over visible keys, and six for a bottleneck.
+    A frozen layer takes two."""
+    if isinstance(problem, Lora):
+        sizes = zip(problem.outs, problem.ranks, strict=True)
+        return 2 * problem.rows * sum(2 * problem.width * out + 3 * rank * (problem.width + out) for out, rank in sizes)
     if not isinstance(problem, Attention):
         return 3 * 2 * problem.rows * (inputs["down"].numel() + inputs["up"].numel())
     batch, heads, _, queries, keys = problem.sizes
@@ -43,4 +47,7 @@ def necessary_bytes(problem: Problem, inputs: Inputs) -> float:
     """Each wide tensor once for each pass that needs it."""
     if isinstance(problem, Attention):  # q and out twice, d_out, d_q; k and v twice, and their gradients
         return 6 * inputs["q"].nbytes + 6 * inputs["k"].nbytes
+    if isinstance(problem, Lora):  # x twice, d_x; out, d_out; the weight twice
+        outs = 2 * sum(problem.outs) * (problem.rows + problem.width) * inputs["x"].itemsize
+        return 3 * inputs["x"].nbytes + outs
     return 3 * inputs["x"].nbytes + 3 * inputs["residual"].nbytes  # x twice, d_x; residual, out, d_out

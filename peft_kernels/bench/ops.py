@@ -1,7 +1,6 @@
 """One benchmark's run: every contender forward and backward, side by side."""
 
 import dataclasses
-import statistics
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -16,7 +15,8 @@ from peft_kernels.check.problems import Inputs
 def training_step(forward: peers.Forward, inputs: Inputs) -> timing.Step:
     """Forward, and backward to every input that takes a gradient. It has been run once on return."""
     leaves = [tensor for tensor in inputs.values() if tensor.requires_grad]
-    incoming = torch.randn_like(inputs["q"] if "q" in inputs else inputs["residual"]).detach()
+    # Attention's gradient arrives with heads innermost, as q has them, whichever layout a contender returns.
+    incoming = [torch.randn_like(like).detach() for like in ([inputs["q"]] if "q" in inputs else forward(inputs))]
 
     def step() -> object:
         return torch.autograd.grad(forward(inputs), leaves, incoming, allow_unused=True)
@@ -38,7 +38,7 @@ def run(
             with warnings.catch_warnings(action="ignore" if name != peers.OURS else None):
                 steps[name] = training_step(forward, inputs)
         except RuntimeError as error:
-            if "No available kernel" not in str(error):  # an SDPA backend that does not take this call
+            if not name.endswith(tuple(peers.GPU_ATTENTION)):  # an SDPA backend may decline a call
                 raise
             unavailable[name] = str(error)
 
@@ -46,13 +46,12 @@ def run(
     for name, seconds in timing.interleave(steps, device, rounds).items():
         with timing.saved_for_backward() as saved:
             forwards[name](inputs)
-        low, median, high = (1e3 * t for t in statistics.quantiles(seconds * (2 if rounds == 1 else 1), n=4))
-        results[name] = {"ms": median, "ms_q1": low, "ms_q3": high, "saved_bytes": sum(saved.values())}
+        results[name] = timing.quartiles(seconds) | {"saved_bytes": sum(saved.values())}
         results[name]["peak_bytes"] = timing.peak_bytes(steps[name], device)
         if device.type == "cuda":
             results[name]["wall_ms"] = 1e3 * min(timing.wall_seconds(steps[name], device, 20) for _ in range(3))
 
-    rivals = [name for name in results if name != peers.OURS and not name.startswith(peers.NO_PREFIX)]
+    rivals = [name for name in results if not name.startswith(peers.NOT_PEERS)]
     fastest = min(rivals, key=lambda name: results[name]["ms"])
     return {
         "name": benchmark.name,

@@ -1,6 +1,7 @@
 """The contenders: our op, and the fastest ways that we know to write it in plain PyTorch."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,15 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from peft_kernels.check.problems import Attention, Inputs, Problem
+from peft_kernels.check.problems import Attention, Inputs, Lora, Problem
+from peft_kernels.ops import Projection
 from peft_kernels.ops.low_rank.reference import ACTIVATE
 
-Forward = Callable[[Inputs], Tensor]
+Forward = Callable[[Inputs], list[Tensor]]
 
 OURS = "ours"
-NO_PREFIX = "no prefix"  # starts the name of a contender that does less work, and so is no peer
+NO_PREFIX, FROZEN, SINGLE = "no prefix", "frozen layer", "ours, single route"
+NOT_PEERS = (OURS, NO_PREFIX, FROZEN)  # how the names start of our own contenders, and of those that do less work
 
-_GPU_ATTENTION = {
+GPU_ATTENTION = {
     "cuDNN": SDPBackend.CUDNN_ATTENTION,
     "flash": SDPBackend.FLASH_ATTENTION,
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
@@ -49,12 +52,24 @@ def plain_low_rank(
     return torch.add(residual, F.linear(hidden, up, up_bias), alpha=scale)
 
 
+def plain_lora(x: Tensor, p: Projection) -> Tensor:
+    update = F.linear(F.linear(F.dropout(x, p.dropout) if p.dropout else x, p.down), p.up)
+    return torch.add(_frozen_layer(x, p), update, alpha=p.scale)
+
+
+def _frozen_layer(x: Tensor, p: Projection) -> Tensor:
+    assert p.weight is not None
+    return F.linear(x, p.weight, p.bias)
+
+
 def plain(problem: Problem) -> Forward:
-    def run(inputs: dict[str, Any]) -> Tensor:
+    def run(inputs: dict[str, Any]) -> list[Tensor]:
+        if isinstance(problem, Lora):
+            return [plain_lora(inputs["x"], p) for p in problem.projections(inputs)]
         if isinstance(problem, Attention):
-            return plain_attention(**inputs, causal=problem.causal, dropout=problem.dropout)
+            return [plain_attention(**inputs, causal=problem.causal, dropout=problem.dropout)]
         assert problem.scale is not None
-        return plain_low_rank(**inputs, scale=problem.scale, activation=problem.activation, dropout=problem.dropout)
+        return [plain_low_rank(**inputs, scale=problem.scale, activation=problem.activation, dropout=problem.dropout)]
 
     return run
 
@@ -64,17 +79,25 @@ def _without_prefix(forward: Forward) -> Forward:
 
 
 def _on_sdpa(backend: SDPBackend, forward: Forward) -> Forward:
-    def run(inputs: Inputs) -> Tensor:
+    def run(inputs: Inputs) -> list[Tensor]:
         with sdpa_kernel(backend):
             return forward(inputs)
 
     return run
 
 
+def ours(problem: Problem, backend: str | None) -> Forward:
+    return lambda inputs: list(problem.run(inputs, backend).values())
+
+
 def contenders(problem: Problem, device: torch.device, backend: str | None, compiled: bool) -> dict[str, Forward]:
-    found: dict[str, Forward] = {OURS: lambda inputs: problem.run(inputs, backend)["out"]}
+    found: dict[str, Forward] = {OURS: ours(problem, backend)}
+    if isinstance(problem, Lora):
+        found[FROZEN] = lambda inputs: [_frozen_layer(inputs["x"], p) for p in problem.projections(inputs)]
+        if device.type == "cuda":
+            found[SINGLE] = ours(replace(problem, route="single"), "triton")
     if isinstance(problem, Attention) and device.type == "cuda":
-        for name, sdpa in _GPU_ATTENTION.items():
+        for name, sdpa in GPU_ATTENTION.items():
             found[f"eager, {name}"] = _on_sdpa(sdpa, plain(problem))
             found[f"{NO_PREFIX}, {name}"] = _on_sdpa(sdpa, _without_prefix(plain(problem)))
     else:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -34,7 +35,7 @@ def gpu_seconds(step: Step, device: torch.device) -> float:
     as it would be in a deep model."""
     with torch.cuda.device(device):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        torch.cuda._sleep(4_000_000)
+        torch.cuda._sleep(8_000_000)
         _cache_filler(device).max()
         start.record()
         step()
@@ -43,15 +44,25 @@ def gpu_seconds(step: Step, device: torch.device) -> float:
     return start.elapsed_time(end) / 1e3
 
 
-def interleave(steps: Mapping[str, Step], device: torch.device, rounds: int) -> dict[str, list[float]]:
+def interleave(
+    steps: Mapping[str, Step],
+    device: torch.device,
+    rounds: int,
+    measure: Callable[[Step, torch.device], float] | None = None,
+) -> dict[str, list[float]]:
     """Time the steps in turn, round after round, so that a machine's drift touches them all alike."""
-    measure = gpu_seconds if device.type == "cuda" else wall_seconds
+    measure = measure or (gpu_seconds if device.type == "cuda" else wall_seconds)
     times: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(rounds):
         for name, step in steps.items():
             step()  # the allocator and the caches are then as this step leaves them, not as its rival does
             times[name].append(measure(step, device))
     return times
+
+
+def quartiles(seconds: list[float]) -> dict[str, float]:
+    low, median, high = (1e3 * t for t in statistics.quantiles(seconds * (2 if len(seconds) == 1 else 1), n=4))
+    return {"ms": median, "ms_q1": low, "ms_q3": high}
 
 
 @contextmanager

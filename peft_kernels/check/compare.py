@@ -71,7 +71,7 @@ def compare_run(run: Run, inputs: Inputs, backend: str) -> list[Verdict]:
         alike = ours[name].shape == plain[name].shape and ours[name].dtype == plain[name].dtype
         error = _largest(ours[name].double() - truth) if alike else float("inf")
         plain_error = _largest(plain[name].double() - truth)
-        floor = max(torch.finfo(dtype).eps, SUMMING_ERROR) * (_largest(truth) or 1.0)
+        floor = max(torch.finfo(plain[name].dtype).eps, SUMMING_ERROR) * (_largest(truth) or 1.0)
         factor = GRADIENT_FACTOR if name.startswith("d_") else OUTPUT_FACTOR
         verdicts.append(Verdict(name, error, plain_error, factor * max(plain_error, floor)))
     return verdicts

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from peft_kernels import ops
+from peft_kernels.backends import choice
+from peft_kernels.ops.lora_linear.call import TENSORS
 
 Inputs = dict[str, Tensor]
 
@@ -19,8 +21,8 @@ class _Random:
         self.generator = torch.Generator(device).manual_seed(0)
         self.device, self.dtype, self.frozen = device, dtype, frozen
 
-    def normal(self, *shape: int, std: float = 1.0) -> Tensor:
-        return (torch.randn(shape, generator=self.generator, device=self.device) * std).to(self.dtype)
+    def normal(self, *shape: int, std: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
+        return (torch.randn(shape, generator=self.generator, device=self.device) * std).to(dtype or self.dtype)
 
     def leaves(self, **tensors: Tensor) -> Inputs:
         return {name: tensor.requires_grad_(name not in self.frozen) for name, tensor in tensors.items()}
@@ -144,4 +146,56 @@ class LowRank:
         return {"out": out}
 
 
-Problem = Attention | LowRank
+@dataclass(frozen=True)
+class Lora:
+    """The tensors of a second and a third projection end in 1 and 2."""
+
+    op: ClassVar[str] = "lora_linear"
+
+    name: str
+    rows: int = 70
+    width: int = 96
+    outs: tuple[int, ...] = (80,)
+    ranks: tuple[int, ...] = (16,)
+    dropouts: tuple[float, ...] = (0.0,)
+    biases: bool = True
+    scale: float = 2.0
+    given_base: bool = False  # the first projection has no weight
+    conv1d: bool = False  # weights are stored as [in, out]
+    float32_update: bool = False
+    route: str = "vendor"  # on the triton backend; the others have one route
+    frozen: tuple[str, ...] = ()
+
+    @property
+    def endings(self) -> tuple[str, ...]:
+        return ("", "1", "2")[: len(self.outs)]
+
+    def inputs(self, device: torch.device, dtype: torch.dtype) -> Inputs:
+        random = _Random(device, dtype, self.frozen)
+        tensors = {"x": random.normal(self.rows, self.width)}
+        update = torch.float32 if self.float32_update else dtype
+        for end, out, rank in zip(self.endings, self.outs, self.ranks, strict=True):
+            if self.given_base and not end:
+                tensors["base"] = random.normal(self.rows, out)
+            else:
+                weight = random.normal(out, self.width, std=self.width**-0.5)
+                tensors[f"weight{end}"] = weight.T.contiguous().T if self.conv1d else weight
+            if self.biases:
+                tensors[f"bias{end}"] = random.normal(out, std=0.5)
+            tensors[f"down{end}"] = random.normal(rank, self.width, std=self.width**-0.5, dtype=update)
+            tensors[f"up{end}"] = random.normal(out, rank, std=rank**-0.5, dtype=update)
+        return random.leaves(**tensors)
+
+    def projections(self, inputs: Inputs) -> list[ops.Projection]:
+        return [
+            ops.Projection._make((*(inputs.get(name + end) for name in TENSORS), self.scale, dropout))
+            for end, dropout in zip(self.endings, self.dropouts, strict=True)
+        ]
+
+    def run(self, inputs: Inputs, backend: str | None) -> dict[str, Tensor]:
+        route = self.route if choice.requested_backend(backend) == "triton" else "vendor"
+        outs = ops.lora_linears(inputs["x"], self.projections(inputs), route=route, backend=backend)
+        return {f"out{end}": out for end, out in zip(self.endings, outs, strict=True)}
+
+
+Problem = Attention | LowRank | Lora

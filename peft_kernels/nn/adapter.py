@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from peft_kernels import ops
 from peft_kernels.ops.arguments import (
     FLOATS,
-    autocast_dtype,
     check_choice,
     check_count,
     check_number,
     check_rate,
     check_tensor,
+    product_dtype,
 )
 from peft_kernels.ops.low_rank.api import check_activation
 
@@ -91,7 +91,7 @@ class Adapter(nn.Module):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         check_tensor("x", x, None, FLOATS)
-        dtype = x.dtype if x.dtype == torch.float64 else autocast_dtype(x.device) or x.dtype
+        dtype = product_dtype(x)
         return ops.low_rank(
             x,
             self.down.to(dtype),

@@ -55,6 +55,11 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
     return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
 
 
+def product_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype that the tensor has as an operand of a product, autocast included."""
+    return tensor.dtype if tensor.dtype == torch.float64 else autocast_dtype(tensor.device) or tensor.dtype
+
+
 def operand(name: str, value: Tensor, first: Tensor | None = None) -> Tensor:
     """An operand of a product, cast as autocast would. It must then match the op's `first` operand."""
     check_tensor(name, value, None if first is None else first.device, FLOATS)

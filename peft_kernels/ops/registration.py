@@ -50,12 +50,13 @@ def register(
     fake: Callable[..., Any],
     save: Callable[..., None] | None = None,
     differentiate: Callable[..., Any] = _refuse_second_derivative,
+    schema: str | None = None,
 ) -> Callable[..., Any]:
     """Define `torch.ops.peft_kernels.<name>`, and return the way to call it.
 
     Plain eager calls go around the dispatcher, whose Python glue would double the host's time for an op.
     """
-    op = torch.library.custom_op(f"peft_kernels::{name}", run, mutates_args=())
+    op = torch.library.custom_op(f"peft_kernels::{name}", run, mutates_args=(), schema=schema)
     op.register_fake(fake)
     op.register_autograd(differentiate, setup_context=save)
 

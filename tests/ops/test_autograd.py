@@ -1,5 +1,6 @@
 """How the ops live with autograd, autocast, checkpointing and the compiler."""
 
+import importlib
 from dataclasses import replace
 
 import pytest
@@ -11,17 +12,19 @@ import peft_kernels as pk
 from peft_kernels.backends import rng
 from peft_kernels.bench.timing import saved_for_backward
 from peft_kernels.check.compare import evaluate
-from peft_kernels.check.problems import Attention, LowRank
-from peft_kernels.ops.low_rank import library as low_rank_library
-from peft_kernels.ops.prefix_attention import library as attention_library
+from peft_kernels.check.problems import Attention, Lora, LowRank
+from peft_kernels.ops.lora_linear import library as lora_library
+from peft_kernels.ops.lora_linear.call import Call
 
 ATTENTION = Attention("", queries=20, size=16, mask="right", bias="hqk", dropout=0.2, return_gate=True)
 LOW_RANK = LowRank("", rows=20, width=32, activation="gelu", dropout=0.2)
+LORA = Lora("", rows=20, width=32, outs=(24, 16), ranks=(8, 16), dropouts=(0.2, 0.1), given_base=True)
 PROBLEMS = [
     ATTENTION,
     replace(ATTENTION, name="ungated", gated=False),
     LOW_RANK,
     replace(LOW_RANK, name="wide", rank=72),
+    LORA,
 ]
 ONCE = pytest.mark.on("cpu", "gpu", "interpreter")
 
@@ -45,7 +48,7 @@ def test_inputs_and_incoming_gradients_are_not_written(target, problem):
 @ONCE
 @pytest.mark.parametrize("problem", PROBLEMS, ids=name_of)
 def test_each_gradient_alone_is_right_and_the_only_one_computed(target, problem, monkeypatch):
-    library = attention_library if isinstance(problem, Attention) else low_rank_library
+    library = importlib.import_module(f"peft_kernels.ops.{problem.op}.library")
     counts = []
 
     def backward(*args, original=library.backward):
@@ -56,7 +59,7 @@ def test_each_gradient_alone_is_right_and_the_only_one_computed(target, problem,
     names = [name for name, tensor in problem.inputs(target.device, torch.float32).items() if tensor.requires_grad]
     for name in names:
         assert_passes(replace(problem, frozen=tuple(set(names) - {name})), target)
-    assert counts == [1] * len(set(names) - {"residual"})  # the residual's gradient is the incoming one
+    assert counts == [1] * len(set(names) - {"residual", "base"})  # their gradient is the incoming one
 
 
 @ONCE
@@ -67,7 +70,10 @@ def test_saves_only_inputs_outputs_and_small_tensors(target, problem):
         outputs = problem.run(inputs, None)
     for tensor in (*inputs.values(), *outputs.values()):
         saved.pop(tensor.untyped_storage().data_ptr(), None)
-    small = inputs["q"].shape[:3].numel() if "q" in inputs else 2 * problem.rows * problem.rank
+    if isinstance(problem, Attention):
+        small = inputs["q"].shape[:3].numel()
+    else:
+        small = problem.rows * (sum(problem.ranks) if isinstance(problem, Lora) else 2 * problem.rank)
     assert 0 < sum(saved.values()) <= 4 * small + 8  # and the seed
 
 
@@ -84,7 +90,9 @@ def test_gradient_of_the_gate_alone(target):
 
 @ONCE
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("problem", [ATTENTION, LOW_RANK], ids=name_of)
+@pytest.mark.parametrize(
+    "problem", [ATTENTION, LOW_RANK, replace(LORA, outs=(24,), ranks=(8,), dropouts=(0.2,))], ids=name_of
+)
 def test_checkpointing_replays_the_same_dropout(target, problem, reentrant):
     def gradients(wrap):
         inputs = problem.inputs(target.device, torch.float32)
@@ -101,7 +109,7 @@ def test_checkpointing_replays_the_same_dropout(target, problem, reentrant):
 
 
 @ONCE
-@pytest.mark.parametrize("problem", [ATTENTION, LOW_RANK], ids=name_of)
+@pytest.mark.parametrize("problem", [ATTENTION, LOW_RANK, LORA], ids=name_of)
 def test_each_call_draws_a_new_mask(target, problem):
     inputs = problem.inputs(target.device, torch.float32)
     assert not torch.allclose(problem.run(inputs, None)["out"], problem.run(inputs, None)["out"])
@@ -149,7 +157,9 @@ def test_autocast_gives_plain_pytorchs_dtypes(target, half, stream):
 
 
 @pytest.mark.parametrize(
-    "problem", [replace(ATTENTION, dropout=0.0), LOW_RANK, replace(LOW_RANK, activation="relu")], ids=name_of
+    "problem",
+    [replace(ATTENTION, dropout=0.0), LOW_RANK, replace(LOW_RANK, activation="relu"), replace(LORA, given_base=False)],
+    ids=name_of,
 )
 def test_nan_reaches_its_own_row_and_no_other(target, problem):
     inputs = problem.inputs(target.device, torch.bfloat16)
@@ -191,6 +201,29 @@ def test_low_rank_opcheck(target, activation):
 
 
 @ONCE
+def test_lora_opcheck(target):
+    inputs = LORA.inputs(target.device, torch.float32)
+    call = Call(inputs["x"], LORA.projections(inputs), rng.draw_seed(target.device), "vendor")
+    torch.library.opcheck(
+        torch.ops.peft_kernels.lora_linears.default, tuple(lora_library.flattened(call, target.backend))
+    )
+
+
+@ONCE
+@pytest.mark.parametrize("used", ["out", "out1"])
+def test_a_projection_whose_result_goes_unused_gets_no_gradient(target, used):
+    inputs = LORA.inputs(target.device, torch.float32)
+
+    def gradients(backend):
+        torch.manual_seed(1)
+        return torch.autograd.grad(LORA.run(inputs, backend)[used].sin().sum(), leaves_of(inputs), allow_unused=True)
+
+    ours = gradients(target.backend)
+    assert sum(grad is None for grad in ours) == 4
+    torch.testing.assert_close(ours, gradients("reference"), rtol=1e-5, atol=2e-5)
+
+
+@ONCE
 @pytest.mark.parametrize(
     "problem",
     [
@@ -198,6 +231,7 @@ def test_low_rank_opcheck(target, activation):
         Attention("packed", packed=(5, 9), size=16, causal=True),
         LOW_RANK,
         LowRank("x", residual="x", scale=None),
+        LORA,
     ],
     ids=name_of,
 )

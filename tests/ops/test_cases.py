@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from peft_kernels.backends import native
 from peft_kernels.check import cases
 from peft_kernels.check.compare import evaluate
-from peft_kernels.check.problems import Attention, LowRank
+from peft_kernels.check.problems import Attention, Lora, LowRank
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 NATIVE = native.instruction_sets()
@@ -88,7 +88,27 @@ low_rank_problems = st.builds(
 )
 
 
-@pytest.mark.parametrize("problems", [attention_problems(), low_rank_problems], ids=["attention", "low_rank"])
+@st.composite
+def lora_problems(draw):
+    count = draw(st.integers(1, 3))
+    return Lora(
+        "random",
+        rows=draw(st.integers(1, 200)),
+        width=draw(st.integers(2, 150)),
+        outs=draw(st.tuples(*[st.integers(2, 150)] * count)),
+        ranks=draw(st.tuples(*[st.integers(1, 140)] * count)),
+        dropouts=draw(st.tuples(*[st.sampled_from([0.0, 0.25])] * count)),
+        biases=draw(st.booleans()),
+        given_base=draw(st.booleans()),
+        conv1d=draw(st.booleans()),
+        route=draw(st.sampled_from(["vendor", "single"])),
+        frozen=tuple(draw(st.sets(st.sampled_from(["x", "weight", "down", "down1", "up1", "up2"])))),
+    )
+
+
+@pytest.mark.parametrize(
+    "problems", [attention_problems(), low_rank_problems, lora_problems()], ids=["attention", "low_rank", "lora_linear"]
+)
 def test_random_combinations(target, problems):
     @settings(max_examples={"interpreter": 20, "gpu": 6}.get(target.name, 100))
     @given(problems)

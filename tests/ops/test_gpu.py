@@ -5,11 +5,16 @@ import torch
 from harness.judge import assert_passes, name_of
 
 from peft_kernels.check.compare import compare_run, evaluate
-from peft_kernels.check.problems import Attention, LowRank
+from peft_kernels.check.problems import Attention, Lora, LowRank
 
 pytestmark = pytest.mark.on("gpu")
 
-PROBLEMS = [Attention("", packed=(70, 9), dropout=0.1), LowRank("", dropout=0.1), LowRank("wide", rank=102)]
+PROBLEMS = [
+    Attention("", packed=(70, 9), dropout=0.1),
+    LowRank("", dropout=0.1),
+    Lora("", dropouts=(0.1,)),
+    LowRank("wide", rank=102),
+]
 
 
 def step(problem, inputs):
@@ -55,7 +60,7 @@ def test_the_host_does_not_wait(target, problem):
     assert all(result.isfinite().all() for result in results)
 
 
-@pytest.mark.parametrize("problem", PROBLEMS[:2], ids=name_of)
+@pytest.mark.parametrize("problem", PROBLEMS[:3], ids=name_of)
 def test_a_captured_graph_replays_with_fresh_dropout(target, problem):
     inputs = problem.inputs(target.device, torch.bfloat16)
     step(problem, inputs)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from harness.judge import DTYPES, assert_passes, name_of
 
-from peft_kernels.check.problems import Attention, LowRank
+from peft_kernels.check.problems import Attention, Lora, LowRank
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 
@@ -14,6 +14,8 @@ PROBLEMS = [
     Attention("", queries=20, size=16, mask="random", bias="hqk", return_gate=True),
     LowRank("narrow", rows=20, width=32),
     LowRank("wide", rows=20, width=32, rank=72),
+    Lora("pair", rows=20, width=32, outs=(24, 16), ranks=(8, 72), dropouts=(0.0, 0.0), given_base=True),
+    Lora("single", rows=20, width=32, outs=(24,), route="single"),
 ]
 
 
@@ -60,6 +62,7 @@ def test_any_strides(target, problem, dtype, change):
         Attention("one key", queries=3, keys=1, prefix=0),
         Attention("bias along queries", bias="hq", queries=9),
         LowRank("ones", rows=1, width=1, rank=1, activation="silu"),
+        Lora("ones", rows=1, width=1, outs=(1,), ranks=(1,)),
     ],
     ids=name_of,
 )
@@ -77,6 +80,7 @@ def test_axes_of_size_one(target, problem):
         Attention("nothing to see, ungated", keys=0, prefix=0, return_gate=True, gated=False),
         Attention("no keys, with a mask", keys=0, mask="right", bias="hqk"),
         LowRank("no rows", rows=0),
+        Lora("no rows", rows=0),
     ],
     ids=name_of,
 )
@@ -121,6 +125,8 @@ LONG_ATTENTION = Attention("", batch=1, heads=1, queries=3, keys=1100, size=16) 
         (LowRank("", rows=1100, width=32), "x", 0),
         (LowRank("", rows=1100, width=32), "residual", 0),
         (LowRank("", rows=9, width=32), "up", 0),
+        (Lora("", rows=1100, width=32, outs=(16,), route="single"), "x", 0),
+        (Lora("", rows=1100, width=32, outs=(16,), given_base=True), "base", 0),
     ],
     ids=lambda value: getattr(value, "op", str(value)),
 )

@@ -72,17 +72,25 @@ def add_bias(b_value: tl.tensor, p_bias: tl.tensor, col: tl.tensor, COLS: tl.con
 
 
 @triton.jit
-def product(
-    a: Matrix, w: Matrix, row: tl.tensor, col: tl.tensor, M: tl.tensor,
-    N: tl.constexpr, K: tl.constexpr, BN: tl.constexpr, S: tl.constexpr, TRANSPOSED: tl.constexpr,
+def accumulate(
+    b_acc: tl.tensor, a: Matrix, w: Matrix, row: tl.tensor, col: tl.tensor, M: tl.tensor,
+    N: tl.constexpr, K: tl.constexpr, S: tl.constexpr, TRANSPOSED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The [BM, BN] block at (row, col) of a [M, K] times w [K, N], or times the transpose of w [N, K]."""
-    b_acc = tl.full([S.BM, BN], 0, tl.float32)
+    """Adds the block at (row, col) of a [M, K] times w [K, N], or times the transpose of w [N, K]."""
+    BN: tl.constexpr = b_acc.shape[1]
     for k in range(0, K, S.BK):
         b_a = load(a, row, k, M, K, S.BM, S.BK).to(w.ptr.dtype.element_ty)
         b_w = tl.trans(load(w, col, k, N, K, BN, S.BK)) if TRANSPOSED else load(w, k, col, K, N, S.BK, BN)
         b_acc = tl.dot(b_a, b_w, b_acc, input_precision=S.PRECISION)
     return b_acc
+
+
+@triton.jit
+def product(
+    a: Matrix, w: Matrix, row: tl.tensor, col: tl.tensor, M: tl.tensor,
+    N: tl.constexpr, K: tl.constexpr, BN: tl.constexpr, S: tl.constexpr, TRANSPOSED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    return accumulate(tl.full([S.BM, BN], 0, tl.float32), a, w, row, col, M, N, K, S, TRANSPOSED)
 
 
 @triton.jit

@@ -19,13 +19,13 @@ MAX_PARTS = 4  # more parts of hidden's gradient than this are summed once, not 
 PROGRAMS_PER_PROCESSOR = 2
 
 
-def _matrix(tensor: Tensor) -> Matrix:
+def matrix(tensor: Tensor) -> Matrix:
     tensor = addressable(tensor)
     return Matrix(tensor, tensor.stride(0))
 
 
-def _optional(tensor: Tensor | None) -> Matrix | None:
-    return None if tensor is None else _matrix(tensor)
+def optional(tensor: Tensor | None) -> Matrix | None:
+    return None if tensor is None else matrix(tensor)
 
 
 class _Launcher:
@@ -33,11 +33,11 @@ class _Launcher:
         self.call = call
         self.rows, self.rank = call.x.shape[0], call.down.shape[0]
         padding = call.hidden_width - self.rank  # rows of 30 elements would be loaded one element at a time
-        self.x, self.down = _matrix(call.x), _matrix(call.down)
-        self.up = _matrix(F.pad(call.up, (0, padding)) if padding else call.up)
-        self.hidden = _matrix(saved.hidden)
+        self.x, self.down = matrix(call.x), matrix(call.down)
+        self.up = matrix(F.pad(call.up, (0, padding)) if padding else call.up)
+        self.hidden = matrix(saved.hidden)
         self.middle = (  # what `activate` and `activate_backward` take
-            self.rows, call.scale, self.hidden, _matrix(saved.preact) if call.keeps_preact else None,
+            self.rows, call.scale, self.hidden, matrix(saved.preact) if call.keeps_preact else None,
             call.seed, rng.half_threshold(call.dropout), 1 / (1 - call.dropout),
         )  # fmt: skip
 
@@ -58,20 +58,22 @@ class _Launcher:
 
         launch(name, self.rank, self.call.x, run)
 
-    def bands_and_slots(self, tile: Tile, cols: int) -> tuple[int, int]:
-        bands = cdiv(cols, tile.cols)
-        slots = max(PROGRAMS_PER_PROCESSOR * processors(self.call.x.device) // bands, 1)
-        return bands, min(slots, cdiv(self.rows, tile.rows))
+
+def bands_and_slots(tile: Tile, wide: Tensor, programs_each: int = 1) -> tuple[int, int]:
+    """How the columns and the rows of a wide tensor are shared out, for a sum over its rows."""
+    bands = cdiv(wide.shape[1], tile.cols)
+    slots = max(PROGRAMS_PER_PROCESSOR * processors(wide.device) // (bands * programs_each), 1)
+    return bands, min(slots, cdiv(wide.shape[0], tile.rows))
 
 
-def _parts(slots: int, grad: Tensor | None) -> Tensor | None:
+def parts_of(grad: Tensor | None, slots: int) -> Tensor | None:
     return None if grad is None else grad.new_empty(slots, grad.numel(), dtype=torch.float32)
 
 
 def forward(call: Call, out: Tensor, saved: Saved) -> None:
     on = _Launcher(call, saved)
     down_bias, up_bias = (None if b is None else b.contiguous() for b in (call.down_bias, call.up_bias))
-    ending = (up_bias, on.x if call.adds_x else _optional(call.residual), _matrix(out))
+    ending = (up_bias, on.x if call.adds_x else optional(call.residual), matrix(out))
     if on.rank <= NARROW_RANK:
         on.over_tiles(
             "low_rank_forward", narrow.low_rank_forward, 1, on.x, on.down, on.up, down_bias, *ending, *on.middle
@@ -85,11 +87,11 @@ def _narrow_backward(on: _Launcher, d_out: Matrix, grads: Grads) -> None:
     call, x = on.call, on.call.x
 
     def up_side(tile: Tile) -> tuple[int, Tensor | None, Tensor | None, Tensor | None]:
-        bands, slots = on.bands_and_slots(tile, call.up.shape[0])
+        bands, slots = bands_and_slots(tile, d_out.ptr)
         d_hidden = (
             x.new_empty(bands, on.rows, call.hidden_width, dtype=torch.float32) if grads.needs_hidden_grad else None
         )
-        parts = d_hidden, _parts(slots, grads.up), _parts(slots, grads.up_bias)
+        parts = d_hidden, parts_of(grads.up, slots), parts_of(grads.up_bias, slots)
         narrow.low_rank_up_grad[bands, slots](d_out, on.up, on.hidden, on.rows, *parts, **on.options(tile))
         return slots, *parts
 
@@ -99,10 +101,10 @@ def _narrow_backward(on: _Launcher, d_out: Matrix, grads: Grads) -> None:
         few = d_hidden if d_hidden.shape[0] <= MAX_PARTS else d_hidden.sum(0, keepdim=True)
 
         def down_side(tile: Tile) -> tuple[int, Tensor | None, Tensor | None]:
-            bands, slots = on.bands_and_slots(tile, x.shape[1])
-            parts = _parts(slots, grads.down), _parts(slots, grads.down_bias)
+            bands, slots = bands_and_slots(tile, x)
+            parts = parts_of(grads.down, slots), parts_of(grads.down_bias, slots)
             narrow.low_rank_down_grad[bands, slots](
-                few, on.x, on.down, d_out if call.adds_x else None, _optional(grads.x), *parts, *on.middle,
+                few, on.x, on.down, d_out if call.adds_x else None, optional(grads.x), *parts, *on.middle,
                 PARTS=few.shape[0], **on.options(tile),
             )  # fmt: skip
             return slots, *parts
@@ -137,9 +139,9 @@ def _wide_backward(on: _Launcher, d_out: Matrix, grads: Grads) -> None:
         "low_rank_hidden_grad",
         wide.low_rank_hidden_grad,
         call.hidden_width,
-        _matrix(d_y),
+        matrix(d_y),
         on.up,
-        _matrix(d_z),
+        matrix(d_z),
         *on.middle,
     )
     d_z = d_z[:, : on.rank]
@@ -155,4 +157,4 @@ def _wide_backward(on: _Launcher, d_out: Matrix, grads: Grads) -> None:
 
 def backward(call: Call, d_out: Tensor, saved: Saved, grads: Grads) -> None:
     on = _Launcher(call, saved)
-    (_narrow_backward if on.rank <= NARROW_RANK else _wide_backward)(on, _matrix(d_out), grads)
+    (_narrow_backward if on.rank <= NARROW_RANK else _wide_backward)(on, matrix(d_out), grads)

@@ -1,0 +1,1 @@
+"""Linear layers with a LoRA update, alone or sharing their input."""
