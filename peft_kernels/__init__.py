@@ -8,7 +8,7 @@ from peft_kernels.backends.choice import BackendError, FallbackWarning, use_back
 from peft_kernels.methods import MAM, Delta, Houlsby, ParallelAdapter, Prefix, SequentialAdapter
 
 if TYPE_CHECKING:
-    from peft_kernels.models import adapt, explain
+    from peft_kernels.models import Family, Stack, SubLayer, adapt, explain, fuse, register_family, unfuse
 
 __version__ = "0.1.0"
 
@@ -17,14 +17,20 @@ __all__ = [
     "BackendError",
     "Delta",
     "FallbackWarning",
+    "Family",
     "Houlsby",
     "ParallelAdapter",
     "Prefix",
     "SequentialAdapter",
+    "Stack",
+    "SubLayer",
     "adapt",
     "explain",
+    "fuse",
     "nn",
     "ops",
+    "register_family",
+    "unfuse",
     "use_backend",
 ]
 

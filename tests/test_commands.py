@@ -13,7 +13,7 @@ import torch
 from harness.judge import name_of
 
 from peft_kernels.bench import cases, limits, peers
-from peft_kernels.check.problems import Attention
+from peft_kernels.check.problems import Attention, Lora
 from peft_kernels.cli import main
 from peft_kernels.ops.low_rank import cpu as low_rank_cpu
 from peft_kernels.ops.prefix_attention import cpu as attention_cpu
@@ -74,6 +74,7 @@ def test_check_catches_a_planted_error(monkeypatch, capsys, launcher, function, 
         (["--backend", "cuda"], "backend 'cuda' cannot run"),
         (["--device", "abacus"], "cannot use 'abacus'"),
         (["--device", "meta"], "float64"),
+        (["--rank", "4"], "--rank needs --model"),
         (["--json", "no/such/folder/out.json"], "cannot write"),
     ],
 )
@@ -86,11 +87,11 @@ def test_a_wrong_argument_is_a_message(capsys, arguments, message):
 
 @pytest.mark.parametrize("problem", [benchmark.problem for benchmark in cases.CPU + cases.GPU], ids=name_of)
 def test_the_peer_computes_what_we_do(problem):
-    problem = replace(
-        problem, dropout=0.0, **({"batch": 2, "queries": 20} if isinstance(problem, Attention) else {"rows": 9})
-    )
+    small = {"batch": 2, "queries": 20} if isinstance(problem, Attention) else {"rows": 9}
+    still = {"dropouts": (0.0,) * len(problem.outs)} if isinstance(problem, Lora) else {"dropout": 0.0}
+    problem = replace(problem, **small, **still)
     inputs = problem.inputs(torch.device("cpu"), torch.float32)
-    torch.testing.assert_close(peers.plain(problem)(inputs), problem.run(inputs, "cpu")["out"], rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(peers.plain(problem)(inputs), peers.ours(problem, "cpu")(inputs), rtol=1e-4, atol=1e-4)
 
 
 def test_limits_count_seven_products_and_six():

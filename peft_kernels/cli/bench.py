@@ -1,21 +1,33 @@
-"""`peft-kernels bench`: our ops beside eager PyTorch, `torch.compile` and the limit."""
+"""`peft-kernels bench`: our ops or a fused model, beside their peers and the limit."""
 
 import argparse
+import importlib
 from typing import Any
 
+from peft_kernels.backends.choice import requested_backend, use_backend
 from peft_kernels.bench import cases, ops, peers
-from peft_kernels.cli import common
+from peft_kernels.cli import common, model_options
 
 
 def register(commands: Any) -> None:
     subjects = commands.add_parser("bench", help="time the kernels").add_subparsers(required=True, metavar="SUBJECT")
     parser = subjects.add_parser("ops", help="each op, forward and backward, beside its peers and its limit")
     common.add_shared_options(parser)
+    common.add_filter(parser)
     parser.add_argument("--suite", choices=cases.SUITES, help="the shapes; default: by the device")
     parser.add_argument("--dtype", choices=common.DTYPES, help="default: float32 on a CPU, bfloat16 on a GPU")
     parser.add_argument("--rounds", type=common.positive, default=15, help="timings of each contender; default: 15")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which is slow to start")
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run_ops)
+
+    parser = subjects.add_parser("model", help="a training step of your model, fused beside plain peft")
+    parser.add_argument("model", metavar="NAME", help="on the Hugging Face Hub, or a folder")
+    common.add_shared_options(parser)
+    parser.add_argument("--dtype", choices=common.DTYPES, help="default: float32 on a CPU, bfloat16 on a GPU")
+    parser.add_argument("--rounds", type=common.positive, default=5, help="timings of each contender; default: 5")
+    parser.add_argument("--compile", action="store_true", help="also time peft under torch.compile")
+    model_options.add(parser, batch=4, length=128, dropout=0.1)
+    parser.set_defaults(run=run_model)
 
 
 def _row(result: dict[str, Any]) -> list[str]:
@@ -32,7 +44,27 @@ def _row(result: dict[str, Any]) -> list[str]:
     ]
 
 
-def run(args: argparse.Namespace) -> int:
+def run_model(args: argparse.Namespace) -> int:
+    backend = common.resolve_backend(args)
+    dtype = common.DTYPES[args.dtype] if args.dtype else cases.default_dtype(args.device)
+    model, batch, subject = model_options.load(args, dtype, padded=False)
+    with use_backend(requested_backend(args.backend)):
+        layers = model_options.fused_layers(model)
+        report = importlib.import_module("peft_kernels.bench.model").run(model, batch, args.rounds, args.compile)
+
+    machine = common.describe_machine(args.device, backend) | subject
+    rows = (
+        [name, f"{result['ms']:.0f}", *(f"{result[key] / 2**20:.0f}" for key in ("saved_bytes", "peak_bytes"))]
+        for name, result in report["contenders"].items()
+    )
+    common.print_table(machine, ["forward and backward", "ms", "saved, MiB", "peak, MiB"], rows)
+    print(f"{report['speedup']:.2f}× as fast, by the median of {args.rounds} rounds. {layers}")
+    print(f"The limit, of the linear layers' products alone: {report['limit_ms']:.0f} ms.")
+    common.write_json(args.json, {"machine": machine, "rounds": args.rounds, **report})
+    return 0
+
+
+def run_ops(args: argparse.Namespace) -> int:
     backend = common.resolve_backend(args)
     dtype = common.DTYPES[args.dtype] if args.dtype else cases.default_dtype(args.device)
     suite = cases.SUITES[args.suite or cases.default_suite(args.device)]

@@ -7,9 +7,10 @@ from torch import nn
 
 from peft_kernels.methods import Delta, Method
 from peft_kernels.models import hooks
-from peft_kernels.models.attention import use_fused_attention
+from peft_kernels.models.anatomy import Anatomy
+from peft_kernels.models.attention import IMPLEMENTATION
 from peft_kernels.models.call_state import PrefixSlot
-from peft_kernels.models.families import Anatomy
+from peft_kernels.models.configs import switch_attention
 from peft_kernels.nn import Adapter, PrefixNetwork
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -56,9 +57,9 @@ class _Plan:
 
     def _add_prefixes(self, delta: Delta) -> None:
         kinds: dict[str, list[nn.Module]] = {}
-        for layer, sublayer in self.anatomy.sublayers():
-            if sublayer.attention is not None:
-                kinds.setdefault(sublayer.kind, []).append(layer.get_submodule(sublayer.attention))
+        for layer, sublayer in self.anatomy.sublayers:
+            if sublayer.site == "attention":
+                kinds.setdefault(sublayer.kind, []).append(layer.get_submodule(sublayer.path))
         for kind, attentions in kinds.items():
             shapes = [self.anatomy.kv_shape(attention) for attention in attentions]
             network = PrefixNetwork(shapes, delta.rank, self.width, delta.hidden, **_placement(attentions[0]))
@@ -66,13 +67,13 @@ class _Plan:
             self.slots += [(a, PrefixSlot(kind, i, delta.composition == "gated")) for i, a in enumerate(attentions)]
 
     def _add_adapters(self, delta: Delta) -> None:
-        for layer, sublayer in self.anatomy.sublayers():
+        for layer, sublayer in self.anatomy.sublayers:
             if sublayer.site == delta.site:
                 adapter = Adapter(
                     self.width, delta.rank, scale=delta.scale, activation=delta.activation, dropout=delta.dropout,
                     init=delta.init, **_placement(layer),
                 )  # fmt: skip
-                host = layer.get_submodule(sublayer.join if delta.insertion == "parallel" else sublayer.result)
+                host = layer.get_submodule(str(sublayer.join if delta.insertion == "parallel" else sublayer.result))
                 self.adapters.append((host, delta, _named(self.name, adapter)))
 
     def carry_out(self) -> None:
@@ -106,7 +107,7 @@ def adapt(model: Model, *methods: Method, name: str = "default") -> Model:
     half-precision base. The model keeps its class and its `forward`. A call that fails changes nothing.
 
     Args:
-        model: a BERT or RoBERTa model, with any head or none.
+        model: a BERT, RoBERTa or XLM-R model, with any head or none.
         methods: `Delta` values or presets, such as `MAM()`.
         name: appears in the new parameters' names.
     """
@@ -119,8 +120,8 @@ def adapt(model: Model, *methods: Method, name: str = "default") -> Model:
         raise ValueError(f"the model already has the adapter {stack.adaptation.name!r}; give all methods in one call")
     plan = _Plan(anatomy, deltas, name)
 
-    use_fused_attention(model)
+    switch_attention(model, lambda config: IMPLEMENTATION)
     _train_only(anatomy.task_head(), model)
     plan.carry_out()
-    stack.adaptation = hooks.Adaptation(name, deltas, anatomy.family)
+    stack.adaptation = hooks.Adaptation(name, deltas)
     return model

@@ -1,10 +1,9 @@
-"""Our attention and mask functions, registered with transformers under one name."""
+"""The attention and mask functions of an adapted model, registered with transformers under one name."""
 
-import copy
 from typing import Any
 
-from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, masking_utils
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 
 from peft_kernels import ops
 from peft_kernels.models.call_state import KEYWORD
@@ -63,15 +62,6 @@ def fused_mask(**call: Any) -> Tensor | None:
     if queries != 1 and queries != keys:
         call["allow_is_causal_skip"] = False
     return masking_utils.sdpa_mask(**call)
-
-
-def use_fused_attention(model: nn.Module) -> None:
-    """On copies of the configurations, which other models may share."""
-    copies: dict[int, Any] = {}
-    for module in model.modules():
-        if isinstance(shared := vars(module).get("config"), PreTrainedConfig):
-            own = module.config = copy.deepcopy(shared, copies)
-            own._attn_implementation = IMPLEMENTATION
 
 
 AttentionInterface.register(IMPLEMENTATION, fused_attention)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from peft_kernels.backends.choice import use_backend
+from peft_kernels.backends.choice import requested_backend, use_backend
 from peft_kernels.nn.prefix import KeysAndValues
 
 KEYWORD = "peft_kernels_state"
@@ -31,6 +31,7 @@ class PrefixSlot(NamedTuple):
 class CallState(NamedTuple):
     backend: str  # as requested when the pass began
     prefixes: dict[str, dict[int, KeysAndValues]]  # by kind of attention, then layer
+    cache: Any = None  # in which peft handed over its prefixes
 
 
 class Replay:
@@ -45,27 +46,32 @@ class Replay:
         self.checkpoint, self.layer = checkpoint, layer
 
     def __call__(self, function: Any, *args: Any) -> Any:
-        state = function.keywords.get(KEYWORD) if isinstance(function, functools.partial) else None
-        if state is None:
-            return self.checkpoint(function, *args)
-        slots: list[Any] = [module.prefix_slot for module in self.layer.modules() if hasattr(module, "prefix_slot")]
-        backend, count = state.backend, len(args)
+        state: Any = function.keywords.get(KEYWORD) if isinstance(function, functools.partial) else None
+        slots: list[Any] = [m.prefix_slot for m in self.layer.modules() if hasattr(m, "prefix_slot")] if state else []
+        slots = [slot for slot in slots if slot.layer in state.prefixes.get(slot.kind, ())]
+        backend, count = requested_backend(), len(args)
 
         def run(*values: Tensor) -> Any:
             tensors = iter(values[count:])
             prefixes = {slot.kind: {slot.layer: (next(tensors), next(tensors))} for slot in slots}
+            own_state = {KEYWORD: CallState(state.backend, prefixes, state.cache)} if state else {}
             with contextlib.nullcontext() if torch.compiler.is_compiling() else use_backend(backend):
-                return function(*values[:count], **{KEYWORD: CallState(backend, prefixes)})
+                return function(*values[:count], **own_state)
 
         own = [tensor for slot in slots for tensor in state.prefixes[slot.kind][slot.layer]]
         trains = any(parameter.requires_grad for parameter in self.layer.parameters())
         return self.checkpoint(run, *args, *own, *([_WANTS_GRADIENT] if trains else []))
 
 
-def prepare_replay(layers: nn.Module) -> None:
+def prepare_replay(stack: nn.Module, args: Any = ()) -> None:
     """Done at every pass, because enabling checkpointing puts a new function on each layer."""
     layer: Any
-    for layer in layers.children():
+    for layer in (layer for layers in stack.children() if isinstance(layers, nn.ModuleList) for layer in layers):
         checkpoint = getattr(layer, "_gradient_checkpointing_func", None)
         if checkpoint is not None and not isinstance(checkpoint, Replay):
             layer._gradient_checkpointing_func = Replay(checkpoint, layer)
+
+
+def remove_replay(layer: Any) -> None:
+    if isinstance(replay := vars(layer).get("_gradient_checkpointing_func"), Replay):
+        layer._gradient_checkpointing_func = replay.checkpoint

@@ -1,27 +1,16 @@
-"""`explain`: what runs where in an adapted model."""
+"""`explain`: what runs where in an adapted or a fused model."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
-from peft_kernels.backends import choice
-from peft_kernels.methods import Delta
-from peft_kernels.models.attention import IMPLEMENTATION
-from peft_kernels.models.families import Anatomy
+from peft_kernels.models import layer_reports
+from peft_kernels.models.anatomy import Anatomy, find_stacks
+from peft_kernels.models.fusing import check_module
+from peft_kernels.models.layer_reports import Layer
 from peft_kernels.nn import Adapter, PrefixNetwork
-from peft_kernels.ops.arguments import autocast_dtype
-from peft_kernels.ops.low_rank.api import kernel_limit as rank_limit
-from peft_kernels.ops.prefix_attention.api import kernel_limit as head_size_limit
-
-
-@dataclass(frozen=True)
-class Layer:
-    path: str
-    method: str
-    backend: str  # "none" where the backend that is requested would raise
-    reason: str | None  # why no kernel runs
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,77 +18,73 @@ class Explanation:
     """Print it, or read its fields."""
 
     model: str
-    name: str | None  # None where the model is not adapted
+    name: str | None  # of the active adapters; None where there is none
     layers: tuple[Layer, ...]
     total: int  # parameters, as are the rest
     trainable: int
     head: int
-    adapter: int  # a prefix counts as its vectors, without the network that makes them
+    adapter: int  # our prefixes count as their vectors, without the network that makes them
     base: int
 
     def __repr__(self) -> str:
-        if self.name is None:
-            return f"{self.model} is not adapted: {self.total:,} parameters, {self.trainable:,} trainable"
+        if not self.layers:
+            return f"{self.model} is not adapted or fused: {self.total:,} parameters, {self.trainable:,} trainable"
         rows = [("layer", "method", "backend")]
         rows += [(r.path, r.method, r.backend + (f": {r.reason}" if r.reason else "")) for r in self.layers]
         path, method = (max(len(row[i]) for row in rows) for i in range(2))
         return "\n".join(
             [
-                f"{self.model}, adapter {self.name!r}",
+                self.model + ("" if self.name is None else f", adapter {self.name!r}"),
                 *(f"  {row[0]:<{path}}  {row[1]:<{method}}  {row[2]}" for row in rows),
                 f"parameters: {self.total:,}, of which {self.trainable:,} train",
-                f"  adapter, with prefixes as vectors: {self.adapter:,} ({self.adapter / self.base:.2%} of the base)",
+                f"  adapter: {self.adapter:,} ({self.adapter / max(self.base, 1):.2%} of the base)",
                 f"  task head: {self.head:,}",
             ]
         )
-
-
-def _backend(layer: nn.Module, limit: str | None) -> tuple[str, str | None]:
-    weight = next(p for p in layer.parameters() if p.is_floating_point())
-    dtype = autocast_dtype(weight.device) if weight.dtype in choice.KERNEL_DTYPES else None
-    try:
-        chosen = choice.choose(choice.requested_backend(), weight.device, dtype or weight.dtype, limit)
-    except choice.BackendError as error:
-        return "none", str(error)
-    return chosen.backend, chosen.reason or ("asked for by name" if chosen.backend == "reference" else None)
-
-
-def _layers(anatomy: Anatomy, deltas: tuple[Delta, ...]) -> Iterator[Layer]:
-    paths = {module: path for path, module in anatomy.model.named_modules()}
-    prefix = next((str(delta) for delta in deltas if delta.form == "prefix"), "attention")
-    for layer, sublayer in anatomy.sublayers():
-        if sublayer.attention is not None:
-            attention: Any = layer.get_submodule(sublayer.attention)
-            implementation = attention.config._attn_implementation
-            if implementation == IMPLEMENTATION:
-                yield Layer(paths[attention], prefix, *_backend(layer, head_size_limit(anatomy.kv_shape(attention)[1])))
-            else:
-                yield Layer(paths[attention], prefix, "none", f"the attention implementation is {implementation!r}")
-        for delta in deltas:
-            if delta.site == sublayer.site:
-                path = paths[layer.get_submodule(sublayer.join)]
-                yield Layer(
-                    path, str(delta), *_backend(layer, rank_limit(delta.rank, anatomy.model.config.hidden_size))
-                )
 
 
 def _count(module: nn.Module, recurse: bool = True) -> int:
     return sum(parameter.numel() for parameter in module.parameters(recurse))
 
 
+def _peft_counts(model: nn.Module) -> tuple[int, int]:
+    """Of the adapters, and of the modules that are trained beside them."""
+    adapter = sum(_count(module) for path, module in model.named_modules() if path.split(".")[-1] == "prompt_encoder")
+    for layer in layer_reports.tuner_layers(model):
+        own = (getattr(layer, name, None) for name in layer.adapter_layer_names)
+        adapter += sum(_count(module) for module in own if isinstance(module, nn.Module))
+    return adapter, sum(p.numel() for path, p in model.named_parameters() if "modules_to_save" in path.split("."))
+
+
 def explain(model: nn.Module) -> Explanation:
     """Each layer's method, the backend that a call made now would take and why, and parameter counts."""
-    anatomy = Anatomy(model)
-    adaptation = getattr(anatomy.stack, "adaptation", None)
-    added = [module for module in anatomy.stack.modules() if isinstance(module, (Adapter, PrefixNetwork))]
-    head = sum(_count(module, recurse=False) for module in anatomy.task_head())
+    check_module(model)
+    paths = {module: path for path, module in model.named_modules()}
+    stacks = find_stacks(model)
+    adapted = [stack for stack in stacks if hasattr(stack.module, "adaptation")]
+    owners = [module for module in paths if isinstance(module, PreTrainedModel)]
+    layers = layer_reports.of_fusing(model, [stack for stack in stacks if stack not in adapted], paths)
+    names = layer_reports.active_names(model)
+    adapter, head = _peft_counts(model)
+    base = _count(model) - adapter - head
+    for stack in adapted:
+        anatomy = Anatomy(
+            next(m for m in owners if m.config.model_type == stack.model_type and stack.module in m.modules())
+        )
+        adaptation: Any = stack.module.adaptation
+        layers += layer_reports.of_adapting(anatomy, adaptation, paths)
+        names.append(adaptation.name)
+        added = [module for module in stack.module.modules() if isinstance(module, (Adapter, PrefixNetwork))]
+        own_head = sum(_count(module, recurse=False) for module in anatomy.task_head())
+        adapter += sum(m.length * m.features if isinstance(m, PrefixNetwork) else _count(m) for m in added)
+        head, base = head + own_head, base - own_head - sum(map(_count, added))
     return Explanation(
         model=type(model).__name__,
-        name=adaptation.name if adaptation else None,
-        layers=tuple(_layers(anatomy, adaptation.deltas)) if adaptation else (),
+        name=", ".join(names) or None,
+        layers=tuple(layers),
         total=_count(model),
         trainable=sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad),
         head=head,
-        adapter=sum(m.length * m.features if isinstance(m, PrefixNetwork) else _count(m) for m in added),
-        base=_count(model) - head - sum(map(_count, added)),
+        adapter=adapter,
+        base=base,
     )

@@ -12,7 +12,6 @@ from peft_kernels.backends.choice import requested_backend
 from peft_kernels.methods import Delta
 from peft_kernels.models.attention import IMPLEMENTATION
 from peft_kernels.models.call_state import KEYWORD, CallState, prepare_replay
-from peft_kernels.models.families import Family
 
 
 @dataclass(frozen=True)
@@ -21,7 +20,6 @@ class Adaptation:
 
     name: str
     deltas: tuple[Delta, ...]
-    family: Family
 
 
 def begin_pass(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -30,7 +28,7 @@ def begin_pass(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tup
             f"the attention implementation was changed to {stack.config._attn_implementation!r}, which would "
             f"drop the prefixes; set it back to {IMPLEMENTATION!r}"
         )
-    prepare_replay(stack.get_submodule(stack.adaptation.family.layers))
+    prepare_replay(stack)
     prefixes = {kind: dict(enumerate(named[stack.adaptation.name]())) for kind, named in stack.prefixes.items()}
     return args, {**kwargs, KEYWORD: CallState(requested_backend(), prefixes)}
 

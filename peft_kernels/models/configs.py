@@ -1,0 +1,25 @@
+"""Changing a model's attention implementation, and no other model's."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedConfig
+
+
+def switch_attention(model: nn.Module, choose: Callable[[Any], str | None]) -> None:
+    """`choose(config)` gives a configuration's new implementation, or None to leave it.
+
+    Other models may share the configurations, so this model gets copies of them all.
+    """
+    holders: list[Any] = [
+        module for module in model.modules() if isinstance(vars(module).get("config"), PreTrainedConfig)
+    ]
+    if not any(choose(module.config) for module in holders):
+        return
+    copies: dict[int, Any] = {}
+    for module, own in [(module, copy.deepcopy(module.config, copies)) for module in holders]:
+        module.config = own
+        if name := choose(own):
+            own._attn_implementation = {"": name}  # a plain name would reach its sub-configurations too

@@ -1,0 +1,146 @@
+"""`fuse` and `unfuse`: putting fused layers into a model that someone else adapted, and taking them out."""
+
+import functools
+import sys
+import warnings
+from typing import Any, TypeVar
+
+from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from peft_kernels.backends.choice import FallbackWarning
+from peft_kernels.models import call_state, peft_lora, peft_prefix
+from peft_kernels.models.anatomy import FoundStack, find_stacks
+from peft_kernels.models.configs import switch_attention
+from peft_kernels.models.stand_in import ORIGINALS, STAND_INS, own_eager
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+class Changes:
+    """What `fuse` added to one module, which holds this as `fused_changes`. A copy of the model gets its own."""
+
+    def __init__(self) -> None:
+        self.handles: list[Any] = []
+        self.attributes: list[str] = []
+
+
+def _change(module: Any, *handles: Any, **attributes: Any) -> None:
+    changes = vars(module).setdefault("fused_changes", Changes())
+    changes.handles += handles
+    changes.attributes += attributes
+    vars(module).update(attributes)
+
+
+def _undo_changes(model: nn.Module) -> None:
+    for module in model.modules():
+        changes = vars(module).pop("fused_changes", Changes())
+        for handle in changes.handles:
+            handle.remove()
+        for name in changes.attributes:
+            del vars(module)[name]
+
+
+def check_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch module, such as a PeftModel, not {type(model).__name__}")
+
+
+def peft_models(model: nn.Module) -> list[Any]:
+    peft = sys.modules.get("peft")  # an extra, and slow to import
+    return [module for module in model.modules() if peft is not None and isinstance(module, peft.PeftModel)]
+
+
+def attention_obstacle(attention: Any) -> str | None:
+    """Why `fuse` leaves an attention as it is, or None."""
+    config = attention.config
+    original = ORIGINALS.get(config._attn_implementation, config._attn_implementation)
+    if original not in STAND_INS:
+        return f"the model asks for {original!r}"
+    if config.output_attentions:
+        return "output_attentions is set, and fused attention never builds the matrix of weights"
+    if original == "eager" and getattr(config, "reorder_and_upcast_attn", False):
+        return "reorder_and_upcast_attn is set"
+    if original == "eager" and own_eager(attention) is None:
+        return "its module has no eager_attention_forward"
+    return None
+
+
+def _fuse_attention(model: nn.Module, stacks: list[FoundStack]) -> None:
+    attentions = [(stack, attention) for stack in stacks for attention, _ in stack.modules("self", "cross")]
+    left = {stack.model_type for stack, attention in attentions if attention_obstacle(attention)}
+    fused = {stack.model_type for stack, _ in attentions} - left
+    switch_attention(
+        model, lambda config: STAND_INS.get(config._attn_implementation) if config.model_type in fused else None
+    )
+
+
+def _share_inputs(stack: FoundStack) -> None:
+    for parent, sublayer in stack.modules("self", "cross", "ffn"):
+        if sum(isinstance(getattr(parent, name, None), peft_lora.FusedLora) for name in sublayer.shared) > 1:
+            opening = parent.register_forward_pre_hook(peft_lora.open_siblings)
+            closing = parent.register_forward_hook(peft_lora.close_siblings, always_call=True)
+            _change(parent, opening, closing, shared_input=sublayer.shared)
+
+
+def _fuse_prefix(tuned: Any, stacks: list[FoundStack]) -> None:
+    inside = set(tuned.modules())
+    stacks = [stack for stack in stacks if stack.module in inside and not hasattr(stack.module, "adaptation")]
+    for stack in stacks:
+        _change(stack.module, stack.module.register_forward_pre_hook(peft_prefix.begin_pass, with_kwargs=True))
+        for attention, _ in stack.modules("self"):
+            if (name := peft_prefix.cache_name(attention)) and getattr(attention, "layer_idx", None) is not None:
+                handle = attention.register_forward_pre_hook(peft_prefix.lend_prefix, with_kwargs=True)
+                slot = call_state.PrefixSlot("self", attention.layer_idx, gated=True)
+                _change(attention, handle, prefix_slot=slot, cache_name=name)
+    if stacks:
+        _change(tuned, get_prompt=functools.partial(peft_prefix.shared_prompt, tuned))
+
+
+def _calls_checkpointed_layers(module: nn.Module) -> bool:
+    lists = (child for child in module.children() if isinstance(child, nn.ModuleList))
+    return any(isinstance(layer, GradientCheckpointingLayer) for layers in lists for layer in layers)
+
+
+def fuse(model: Model) -> Model:
+    """Swap fused layers into a peft model or a plain transformers model, in place, and return it.
+
+    Parameters, `state_dict` keys and saved files stay what they were. What cannot be fused runs as before,
+    and `explain` says why. Fusing again is harmless, and takes in layers that were added since.
+    """
+    check_module(model)
+    stacks = find_stacks(model)
+    for stack in stacks:
+        for attention, sublayer in stack.modules("self", "cross"):
+            if not hasattr(attention, "config"):
+                raise ValueError(
+                    f"the family {stack.model_type!r} names {sublayer.path!r}, which is no attention module"
+                )
+
+    _undo_changes(model)
+    _fuse_attention(model, stacks)
+    for layer in filter(peft_lora.can_fuse, model.modules()):
+        peft_lora.fuse_layer(layer)
+    if not stacks and not any(isinstance(module, peft_lora.FusedLora) for module in model.modules()):
+        message = f"{type(model).__name__} has no LoRA layer and is of no known family, so nothing was fused"
+        warnings.warn(message, FallbackWarning, stacklevel=2)
+        return model
+    for stack in stacks:
+        _share_inputs(stack)
+    for tuned in filter(peft_prefix.has_prefix, peft_models(model)):
+        _fuse_prefix(tuned, stacks)
+    for module in filter(_calls_checkpointed_layers, model.modules()):
+        _change(module, module.register_forward_pre_hook(call_state.prepare_replay))
+    return model
+
+
+def unfuse(model: Model) -> Model:
+    """Take out all that `fuse` put in, in place, and return the model. What `adapt` added stays."""
+    check_module(model)
+    _undo_changes(model)
+    switch_attention(model, lambda config: ORIGINALS.get(config._attn_implementation))
+    for module in model.modules():
+        call_state.remove_replay(module)
+        if isinstance(module, peft_lora.FusedLora):
+            peft_lora.unfuse_layer(module)
+    return model

@@ -1,0 +1,232 @@
+"""peft's LoRA layers on the fused op.
+
+A fused layer is the same object with a subclass in place of its class. peft goes on owning its state, which
+every call reads afresh, and whatever the op does not cover goes to peft's own `forward`.
+"""
+
+import functools
+import sys
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from peft_kernels import ops
+from peft_kernels.backends import choice
+from peft_kernels.ops.arguments import autocast_dtype, product_dtype
+from peft_kernels.ops.low_rank.api import kernel_limit
+
+_LAYERS = {
+    ("peft.tuners.lora.layer", "Linear"),
+    ("peft.tuners.lora.bnb", "Linear4bit"),
+    ("peft.tuners.lora.bnb", "Linear8bitLt"),
+}
+
+
+def is_sharded(module: nn.Module) -> bool:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and isinstance(module, fsdp.FSDPModule)
+
+
+def _hooks(module: nn.Module) -> int:
+    """How many things would be passed over if the module were not called."""
+    forward = len(module._forward_pre_hooks) + len(module._forward_hooks) + ("forward" in module.__dict__)
+    return forward + len(module._backward_pre_hooks) + len(module._backward_hooks)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in (nn.Parameter, Tensor)
+
+
+def active_adapters(layer: Any) -> list[str]:
+    return [name for name in layer.active_adapters if name in layer.lora_A]
+
+
+def _matrix_obstacle(name: str, linear: Any, gathered: bool) -> str | None:
+    if is_sharded(linear) and _hooks(linear) == 2:  # FSDP2's own pair
+        return None
+    if type(linear) is not nn.Linear:
+        return f"its {name} is a {type(linear).__name__}"
+    if _hooks(linear):
+        return f"its {name} has hooks, which have to run"
+    return f"its {name} holds a {type(linear.weight).__name__}" if gathered and not _is_plain(linear.weight) else None
+
+
+def _adapter_obstacle(layer: Any, name: str, dtype: torch.dtype, gathered: bool) -> str | None:
+    if name in layer.lora_variant:
+        variant = type(layer.lora_variant[name]).__name__.removesuffix("Variant").removesuffix("Linear")
+        return f"there is no fused kernel for {'DoRA' if variant == 'Dora' else variant}"
+    down, up, dropout = layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
+    if type(dropout) not in (nn.Dropout, nn.Identity) or _hooks(dropout) or getattr(dropout, "p", 0) == 1:
+        return f"its dropout is {dropout}{', with hooks' if _hooks(dropout) else ''}"
+    if obstacle := _matrix_obstacle("lora_A", down, gathered) or _matrix_obstacle("lora_B", up, gathered):
+        return obstacle
+    if isinstance(layer.scaling[name], Tensor):
+        return "its scaling is a tensor"
+    own = down.weight.dtype
+    if own != dtype and not (dtype.itemsize == 2 and (own == torch.float32 or autocast_dtype(down.weight.device))):
+        return f"its update is in {own} and its input in {dtype}"
+    return None
+
+
+def obstacle(layer: Any, dtype: torch.dtype, gathered: bool = True) -> str | None:
+    """Why peft's own code runs a fused layer on an input of this dtype, or None.
+
+    `gathered` is false where FSDP2 has yet to turn the parameters into plain tensors.
+    """
+    if "forward" in layer.__dict__:
+        return "its forward has been replaced, as accelerate does for a model with a device map"
+    if layer.disable_adapters or layer.merged:
+        return "the adapters are disabled" if layer.disable_adapters else "the update is merged into the weight"
+    names = active_adapters(layer)
+    for name in names:
+        if found := _adapter_obstacle(layer, name, dtype, gathered):
+            return found
+    return None if names else "no active adapter is in this layer"
+
+
+def size_limit(layer: Any) -> str | None:
+    rank = max([layer.lora_A[name].out_features for name in active_adapters(layer)])
+    return kernel_limit(rank, max(layer.in_features, layer.out_features))
+
+
+def reads_weight(layer: Any, gathered: bool = True) -> bool:
+    """Whether the op makes the base layer's product too. If not, the base layer is called, as a quantised one is."""
+    base = layer.base_layer
+    return type(base) in (nn.Linear, Conv1D) and not _hooks(base) and (_is_plain(base.weight) or not gathered)
+
+
+class _Borrower:
+    """Passed to a linear layer in place of its input, and gets copies of the weight and the bias.
+
+    FSDP2 gathers a module's parameters only while the module is being called.
+    """
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> tuple[Any, ...]:
+        return tuple(None if tensor is None else tensor.clone() for tensor in args[1:])
+
+
+def _weight_and_bias(linear: Any) -> tuple[Tensor, Tensor | None]:
+    return (linear.weight, linear.bias) if type(linear) is nn.Linear else linear(_Borrower())
+
+
+def _projection(layer: Any, name: str, x: Tensor, so_far: Tensor | None = None) -> ops.Projection:
+    """One adapter's update, on top of the base layer or of the result `so_far`."""
+    weight, bias, base = None, None, layer.base_layer
+    if so_far is None and reads_weight(layer):
+        weight, bias = base.weight.T if type(base) is Conv1D else base.weight, base.bias
+    elif so_far is None:
+        so_far = base(x)
+    (down, _), (up, up_bias) = _weight_and_bias(layer.lora_A[name]), _weight_and_bias(layer.lora_B[name])
+    scale, dropout = layer.scaling[name], layer.lora_dropout[name]
+    if up_bias is not None:
+        bias = scale * up_bias if bias is None else bias + scale * up_bias
+    rate = dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
+    return ops.Projection(weight, bias, down, up, so_far, scale, rate)
+
+
+def _runs_fused(layer: Any, x: Tensor) -> bool:
+    dtype = product_dtype(x)
+    if obstacle(layer, dtype) is not None:
+        return False
+    requested = choice.requested_backend()  # peft's code is quicker than a reference that nobody asked for
+    return requested != "auto" or choice.backend_for(requested, x.device, dtype, size_limit(layer)) != "reference"
+
+
+class _Siblings(threading.local):
+    """The layers that the module now running calls with one input, and the results that await them.
+
+    The first to be called computes for all. This lasts for one call of that module, which checkpointing
+    replays as a whole. A compiled graph does without: it may not change outside state under checkpointing.
+    """
+
+    def __init__(self) -> None:
+        self.waiting: list[Any] = []
+        self.results: dict[nn.Module, tuple[Tensor, int, Tensor]] = {}  # its input, that input's version, its result
+
+
+_siblings = _Siblings()
+
+
+def open_siblings(parent: Any, args: Any) -> None:
+    if not torch.compiler.is_compiling():
+        layers = [parent._modules.get(name) for name in parent.shared_input]
+        _siblings.waiting, _siblings.results = [layer for layer in layers if isinstance(layer, FusedLora)], {}
+
+
+def close_siblings(parent: Any, args: Any, output: Any) -> None:
+    if not torch.compiler.is_compiling():
+        _siblings.waiting, _siblings.results = [], {}
+
+
+def _version(x: Tensor) -> int:
+    return 0 if x.is_inference() else x._version
+
+
+def _joiners(layer: Any, name: str, x: Tensor) -> list[Any]:
+    """The siblings that can run now. One with a pre-hook cannot: that may change its input or gather its weights."""
+    if torch.compiler.is_compiling() or layer not in _siblings.waiting:
+        return []
+    others, _siblings.waiting = [other for other in _siblings.waiting if other is not layer], []
+    others = [
+        o for o in others if not o._forward_pre_hooks and o.in_features == layer.in_features and _runs_fused(o, x)
+    ]
+    dtype = layer.lora_A[name].weight.dtype
+    return [other for other in others if active_adapters(other) == [name] and other.lora_A[name].weight.dtype == dtype]
+
+
+class FusedLora(nn.Module):
+    """Comes before peft's class in a fused layer's bases."""
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if not torch.compiler.is_compiling() and self in _siblings.results:
+            given, version, result = _siblings.results.pop(self)
+            if given is x and version == _version(x) and not (args or kwargs):
+                return result
+        if args or kwargs or not _runs_fused(self, x):
+            return super().forward(x, *args, **kwargs)
+        first, *others = active_adapters(self)
+        joiners = _joiners(self, first, x)
+        result, *theirs = ops.lora_linears(x, [_projection(layer, first, x) for layer in (self, *joiners)])
+        for layer, own in zip(joiners, theirs, strict=True):
+            _siblings.results[layer] = (x, _version(x), own)
+        for name in others:
+            [result] = ops.lora_linears(x, [_projection(self, name, x, result)])
+        return result
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank, (type(self).__bases__[1],), self.__getstate__()
+
+
+@functools.cache
+def _fused_class(own: type) -> type:
+    return type(f"Fused{own.__name__}", (FusedLora, own), {})
+
+
+def _blank(own: type) -> Any:
+    return object.__new__(_fused_class(own))
+
+
+def _without_fsdp(layer: nn.Module) -> type:
+    """FSDP2 has swapped the class of a module that it shards, as we do."""
+    return type(layer).__bases__[-1] if is_sharded(layer) else type(layer)
+
+
+def can_fuse(layer: nn.Module) -> bool:
+    own = _without_fsdp(layer)
+    return (own.__module__, own.__name__) in _LAYERS
+
+
+def _set_class(layer: nn.Module, new: type) -> None:
+    layer.__class__ = type(f"FSDP{new.__name__}", (*type(layer).__bases__[:-1], new), {}) if is_sharded(layer) else new
+
+
+def fuse_layer(layer: nn.Module) -> None:
+    _set_class(layer, _fused_class(_without_fsdp(layer)))
+
+
+def unfuse_layer(layer: nn.Module) -> None:
+    _set_class(layer, _without_fsdp(layer).__bases__[1])
