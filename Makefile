@@ -1,16 +1,17 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+OLDEST := $(VENV)-oldest
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8
 CSRC := $(wildcard csrc/*.cpp csrc/*/*.cpp csrc/*/*.h)
 
-.PHONY: demo test build lint format test-native test-interpreter test-sanitizers bench
+.PHONY: demo test build lint format test-native test-interpreter test-oldest test-sanitizers bench
 .NOTPARALLEL:
 
 demo: build
 	$(BIN)/python examples/demo.py
 
-test: lint test-native test-interpreter test-sanitizers
+test: lint test-native test-interpreter test-oldest test-sanitizers
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -34,10 +35,23 @@ format: $(VENV)/installed
 
 # The cpu backend, a GPU if there is one, models, commands, packaging, and compiling Triton for five GPUs.
 test-native: build
-	$(PYTEST) tests --doctest-modules peft_kernels/nn peft_kernels/ops/*/api.py
+	$(PYTEST) tests --doctest-modules peft_kernels/nn peft_kernels/models/families.py peft_kernels/ops/*/api.py
 
 test-interpreter: build
 	TRITON_INTERPRET=1 $(PYTEST) tests/ops
+
+# Only the packages that differ are installed; the rest, and the extension, are those of the first environment.
+$(OLDEST)/installed: $(VENV)/installed constraints-oldest.txt
+	rm -rf $(OLDEST)
+	$(BIN)/python -m pip install --target $(OLDEST) --requirement constraints-oldest.txt
+	touch $@
+
+test-oldest: export PYTHONPATH = $(abspath $(OLDEST))
+test-oldest: build $(OLDEST)/installed
+	$(BIN)/python -c 'import transformers as t, triton; assert (t.__version__[:4], triton.__version__[:3]) == ("5.17", "3.6")'
+	$(PYTEST) tests/models tests/fuse/test_families.py tests/fuse/test_peft_features.py tests/fuse/test_lifecycle.py \
+		tests/test_gpu_code.py -k 'not (32_steps or compile or test_gpu_code) or (benchmark_shapes and sm_90 and 0.1)'
+	TRITON_INTERPRET=1 $(PYTEST) tests/ops/test_cases.py -k 'bfloat16 and (plain or packed or adapter or (route and lora))'
 
 test-sanitizers: $(VENV)/installed
 	PYTHON=$(BIN)/python scripts/sanitize.sh
