@@ -51,7 +51,7 @@ def load(args: argparse.Namespace, dtype: torch.dtype, padded: bool) -> tuple[An
     try:
         model = subjects.load(args.model, tuning, args.device, dtype)
         batch = subjects.random_batch(model, args.batch or rows, args.length or length, padded)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RuntimeError) as error:
         raise common.UsageError(f"cannot use {args.model!r}: {error}") from error
     shape = "×".join(map(str, batch[model.get_base_model().main_input_name].shape))
     return (

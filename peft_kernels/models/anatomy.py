@@ -42,11 +42,21 @@ def find_stacks(model: nn.Module) -> list[FoundStack]:
             found = [_found(name, _at(part.base_model, entry.path), entry) for entry in entries]
             if not any(found):  # an encoder or a decoder, taken out of its model
                 found = [_found(name, part, entries[-1])]
-            if not any(stack and stack.sublayers for stack in found):
-                paths = (".".join(filter(None, (e.path, e.layers, "*", e.sublayers[0].path))) for e in entries)
-                raise ValueError(f"{type(part).__name__} has no {' or '.join(paths)}, which the family {name!r} names")
-            stacks |= {stack.module: stack for stack in found if stack}
+            stacks |= {stack.module: stack for stack in found if stack and stack.sublayers}
     return list(stacks.values())
+
+
+def misplaced(model: nn.Module, stacks: list[FoundStack]) -> dict[nn.Module, str]:
+    """The parts that are of a known family by name but not by build, with what they lack."""
+    reasons = {}
+    for part in model.modules():
+        name = part.config.model_type if isinstance(part, PreTrainedModel) else None
+        if name in FAMILIES and all(stack.model_type != name for stack in stacks):
+            paths = (
+                ".".join(filter(None, (e.path, e.layers, "*", e.sublayers[0].path))) for e in FAMILIES[name].stacks
+            )
+            reasons[name] = part, f"{type(part).__name__} has no {' or '.join(paths)}, which the family {name!r} names"
+    return dict(reasons.values())
 
 
 class Anatomy:
@@ -62,7 +72,11 @@ class Anatomy:
                 f"the families that adapt supports are {', '.join(supported)}"
             )
         self.model, self.family = model, FAMILIES[model.config.model_type]
-        _, self.stack, self.sublayers = find_stacks(model)[0]
+        name, entry = model.config.model_type, self.family.stacks[0]
+        found = _found(name, _at(model.base_model, entry.path), entry)
+        if found is None:
+            raise ValueError(f"the base model of {type(model).__name__} has no {entry.path}.{entry.layers}")
+        _, self.stack, self.sublayers = found
 
     def kv_shape(self, attention: nn.Module) -> tuple[int, int]:
         return getattr(attention, str(self.family.kv_heads)), getattr(attention, str(self.family.head_size))

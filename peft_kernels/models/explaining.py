@@ -68,9 +68,7 @@ def explain(model: nn.Module) -> Explanation:
     adapter, head = _peft_counts(model)
     base = _count(model) - adapter - head
     for stack in adapted:
-        anatomy = Anatomy(
-            next(m for m in owners if m.config.model_type == stack.model_type and stack.module in m.modules())
-        )
+        anatomy = Anatomy(next(m for m in owners if stack.module in m.base_model.children()))
         adaptation: Any = stack.module.adaptation
         layers += layer_reports.of_adapting(anatomy, adaptation, paths)
         names.append(adaptation.name)

@@ -10,7 +10,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from peft_kernels.backends.choice import FallbackWarning
 from peft_kernels.models import call_state, peft_lora, peft_prefix
-from peft_kernels.models.anatomy import FoundStack, find_stacks
+from peft_kernels.models.anatomy import FoundStack, find_stacks, misplaced
 from peft_kernels.models.configs import switch_attention
 from peft_kernels.models.stand_in import ORIGINALS, STAND_INS, own_eager
 
@@ -83,18 +83,35 @@ def _share_inputs(stack: FoundStack) -> None:
             _change(parent, opening, closing, shared_input=sublayer.shared)
 
 
-def _fuse_prefix(tuned: Any, stacks: list[FoundStack]) -> None:
-    inside = set(tuned.modules())
-    stacks = [stack for stack in stacks if stack.module in inside and not hasattr(stack.module, "adaptation")]
+def takes_peft_prefix(stack: FoundStack) -> bool:
+    return "paused" in vars(stack.module)
+
+
+def _carry_prefix(stack: FoundStack) -> None:
+    beginning = stack.module.register_forward_pre_hook(peft_prefix.begin_pass, with_kwargs=True)
+    _change(
+        stack.module, beginning, stack.module.register_forward_hook(peft_prefix.end_pass, always_call=True), paused=[]
+    )
+    for attention, _ in stack.modules("self"):
+        if (name := peft_prefix.cache_name(attention)) and getattr(attention, "layer_idx", None) is not None:
+            handle = attention.register_forward_pre_hook(peft_prefix.lend_prefix, with_kwargs=True)
+            slot = call_state.PrefixSlot("self", attention.layer_idx, gated=True)
+            _change(attention, handle, prefix_slot=slot, cache_name=name)
+
+
+def _fuse_prefixes(model: nn.Module, stacks: list[FoundStack], carried: set[nn.Module]) -> None:
+    """`carried` has the stacks that took a prefix before, whose `PeftModel` may lie outside this model."""
+    for tuned in filter(peft_prefix.has_prefix, peft_models(model)):
+        own = {stack.module for stack in stacks if not hasattr(stack.module, "adaptation")} & set(tuned.modules())
+        if own:
+            get_prompt, replicate = (
+                functools.partial(f, tuned) for f in (peft_prefix.shared_prompt, peft_prefix.replicate)
+            )
+            _change(tuned, get_prompt=get_prompt, _replicate_for_data_parallel=replicate)
+        carried = carried | own
     for stack in stacks:
-        _change(stack.module, stack.module.register_forward_pre_hook(peft_prefix.begin_pass, with_kwargs=True))
-        for attention, _ in stack.modules("self"):
-            if (name := peft_prefix.cache_name(attention)) and getattr(attention, "layer_idx", None) is not None:
-                handle = attention.register_forward_pre_hook(peft_prefix.lend_prefix, with_kwargs=True)
-                slot = call_state.PrefixSlot("self", attention.layer_idx, gated=True)
-                _change(attention, handle, prefix_slot=slot, cache_name=name)
-    if stacks:
-        _change(tuned, get_prompt=functools.partial(peft_prefix.shared_prompt, tuned))
+        if stack.module in carried:
+            _carry_prefix(stack)
 
 
 def _calls_checkpointed_layers(module: nn.Module) -> bool:
@@ -117,6 +134,10 @@ def fuse(model: Model) -> Model:
                     f"the family {stack.model_type!r} names {sublayer.path!r}, which is no attention module"
                 )
 
+    for reason in misplaced(model, stacks).values():
+        warnings.warn(f"attention is not fused: {reason}", FallbackWarning, stacklevel=2)
+
+    carried = {stack.module for stack in stacks if takes_peft_prefix(stack)}
     _undo_changes(model)
     _fuse_attention(model, stacks)
     for layer in filter(peft_lora.can_fuse, model.modules()):
@@ -127,8 +148,7 @@ def fuse(model: Model) -> Model:
         return model
     for stack in stacks:
         _share_inputs(stack)
-    for tuned in filter(peft_prefix.has_prefix, peft_models(model)):
-        _fuse_prefix(tuned, stacks)
+    _fuse_prefixes(model, stacks, carried)
     for module in filter(_calls_checkpointed_layers, model.modules()):
         _change(module, module.register_forward_pre_hook(call_state.prepare_replay))
     return model

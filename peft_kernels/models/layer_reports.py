@@ -11,10 +11,10 @@ from transformers import PreTrainedModel
 
 from peft_kernels.backends import choice
 from peft_kernels.models import peft_lora
-from peft_kernels.models.anatomy import Anatomy, FoundStack
+from peft_kernels.models.anatomy import Anatomy, FoundStack, find_stacks, misplaced
 from peft_kernels.models.attention import IMPLEMENTATION
 from peft_kernels.models.families import FAMILIES
-from peft_kernels.models.fusing import attention_obstacle, peft_models
+from peft_kernels.models.fusing import attention_obstacle, peft_models, takes_peft_prefix
 from peft_kernels.models.hooks import Adaptation
 from peft_kernels.models.stand_in import ORIGINALS, VENDOR_ON_GPU
 from peft_kernels.ops.arguments import product_dtype
@@ -105,9 +105,11 @@ def _tuner_report(layer: Any, gathered: bool) -> tuple[str, str, str | None]:
     return method, backend, reason
 
 
-def _prompt_reports(tuned: Any, path: str) -> Iterator[Layer]:
+def _prompt_reports(tuned: Any, path: str, carried: bool) -> Iterator[Layer]:
     config = tuned.active_peft_config
-    if config.is_prompt_learning and not (config.peft_type == "PREFIX_TUNING" and "get_prompt" in vars(tuned)):
+    if config.is_prompt_learning and not (
+        config.peft_type == "PREFIX_TUNING" and carried and "get_prompt" in vars(tuned)
+    ):
         method = config.peft_type.value.lower().replace("_", " ")
         reason = "the model is not fused, or of no known family" if config.peft_type == "PREFIX_TUNING" else None
         yield Layer(
@@ -140,5 +142,9 @@ def of_fusing(model: nn.Module, stacks: list[FoundStack], paths: Paths) -> list[
         if innermost and part not in known and part.config.model_type not in FAMILIES:
             reason = f"the family {part.config.model_type!r} is unknown; see pk.register_family"
             rows[part] = Layer(paths[part], "attention", str(part.config._attn_implementation), reason)
-    prompts = [row for module in tuned for row in _prompt_reports(module, paths[module])]
+    for part, reason in misplaced(model, find_stacks(model)).items():
+        rows[part] = Layer(paths[part], "attention", str(part.config._attn_implementation), reason)
+    prompts = [
+        row for module in tuned for row in _prompt_reports(module, paths[module], any(map(takes_peft_prefix, stacks)))
+    ]
     return [rows[module] for module in paths if module in rows] + prompts

@@ -121,16 +121,16 @@ def _projection(layer: Any, name: str, x: Tensor, so_far: Tensor | None = None) 
     elif so_far is None:
         so_far = base(x)
     (down, _), (up, up_bias) = _weight_and_bias(layer.lora_A[name]), _weight_and_bias(layer.lora_B[name])
-    scale, dropout = layer.scaling[name], layer.lora_dropout[name]
+    scale, dropout = float(layer.scaling[name]), layer.lora_dropout[name]
     if up_bias is not None:
         bias = scale * up_bias if bias is None else bias + scale * up_bias
     rate = dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
-    return ops.Projection(weight, bias, down, up, so_far, scale, rate)
+    return ops.Projection(weight, bias, down, up, so_far, scale, float(rate))
 
 
 def _runs_fused(layer: Any, x: Tensor) -> bool:
     dtype = product_dtype(x)
-    if obstacle(layer, dtype) is not None:
+    if x.is_nested or x.layout != torch.strided or obstacle(layer, dtype) is not None:
         return False
     requested = choice.requested_backend()  # peft's code is quicker than a reference that nobody asked for
     return requested != "auto" or choice.backend_for(requested, x.device, dtype, size_limit(layer)) != "reference"

@@ -6,6 +6,7 @@ the cache, which checkpointing drops, and an attention whose cache nobody wants 
 """
 
 import copy
+import functools
 import inspect
 from typing import Any
 
@@ -45,18 +46,49 @@ def shared_prompt(model: Any, batch_size: int, *args: Any, **kwargs: Any) -> Any
     return cache
 
 
+def replicate(model: Any) -> Any:
+    """Stands in for the method by which `DataParallel` copies a model, so that a replica makes its own prefix."""
+    replica = type(model)._replicate_for_data_parallel(model)
+    replica.get_prompt = functools.partial(shared_prompt, replica)
+    return replica
+
+
 def begin_pass(stack: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
     cache = _own_keys(next((kwargs[name] for name in _CACHE_NAMES if kwargs.get(name) is not None), None))
-    prefixes, length = getattr(cache, "shared_prefix", (None, 0))
-    if prefixes is None or cache.get_seq_length() != length:  # generation has gone past the prefix
+    if not hasattr(cache, "shared_prefix"):
         return None
+    if cache.shared_prefix is None:
+        raise RuntimeError(
+            "this cache comes from a pass that did not fill it; to go on from a pass, run it with use_cache=True "
+            "and without checkpointing, or under torch.no_grad()"
+        )
+    checkpoints = getattr(stack, "gradient_checkpointing", False) and stack.training
+    if not torch.is_grad_enabled():
+        if (
+            checkpoints
+        ):  # nothing will be replayed, yet GPT-2, and in transformers 5.17 every model, would drop the cache
+            stack.paused[:] = [module for module in stack.modules() if getattr(module, "gradient_checkpointing", False)]
+            _set_checkpointing(stack.paused, False)
+        return None
+    prefixes, length = cache.shared_prefix
     returns_cache = kwargs.get("use_cache")
     if returns_cache is None:
         returns_cache = getattr(stack.config, "use_cache", True)
-    checkpoints = getattr(stack, "gradient_checkpointing", False) and stack.training and torch.is_grad_enabled()
-    if returns_cache and not checkpoints:
+    if cache.get_seq_length() != length or (returns_cache and not checkpoints):
         return None
+    cache.shared_prefix = None
     return args, {**kwargs, KEYWORD: CallState(requested_backend(), {"self": prefixes}, cache)}
+
+
+def _set_checkpointing(modules: list[Any], value: bool) -> None:
+    for module in modules:
+        module.gradient_checkpointing = value
+
+
+def end_pass(stack: Any, args: Any, output: Any) -> None:
+    if stack.paused:
+        _set_checkpointing(stack.paused, True)
+        stack.paused.clear()
 
 
 def lend_prefix(attention: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:

@@ -45,6 +45,12 @@ def _wants_weights(options: dict[str, Any]) -> bool:
     return bool(options.get("output_attentions")) or any("attentions" in key for key in _active_collector.get() or ())
 
 
+def _is_watched(module: nn.Module) -> bool:
+    """A user's hook on an eager attention is there, as a rule, to read its weights."""
+    owners = (getattr(hook, "__module__", None) or "" for hook in module._forward_hooks.values())
+    return any(not owner.startswith(("peft_kernels.", "transformers.", "torch.")) for owner in owners)
+
+
 def _visible(mask: Tensor) -> Tensor:
     return mask if mask.dtype == torch.bool else mask > HIDDEN
 
@@ -54,7 +60,9 @@ def _same_numbers(original: str, mask: Tensor | None, options: dict[str, Any]) -
         return False
     if mask is None or (original == "sdpa" and mask.dtype == torch.bool and options.get("position_bias") is None):
         return True
-    if torch.compiler.is_compiling() or (original == "eager" and mask.dtype == torch.bool):
+    if torch.compiler.is_compiling() or not (
+        mask.is_floating_point() or (original == "sdpa" and mask.dtype == torch.bool)
+    ):
         return False
     # Where a mask is added to the scores, a query that sees nothing (left padding) gets the mean of all values
     # and not our zeros. The loss reads such a position if the first real token has a label.
@@ -76,6 +84,7 @@ def _attention(
     causal = bool(causal and original == "sdpa" and mask is None and q.shape[2] > 1)
     ours = k.shape == v.shape and _has_kernel(q) and not _wants_weights(options)
     ours = ours and _same_numbers(original, mask, options) and not (causal and k.shape[2] < q.shape[2])
+    ours = ours and not (original == "eager" and _is_watched(module))
 
     if prefix is not None and ours and _sees_whole_prefix(mask, prefix[0].shape[2], causal):
         mask = None if mask is None else mask[..., prefix[0].shape[2] :]

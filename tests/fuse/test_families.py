@@ -202,11 +202,65 @@ def test_an_unknown_family_gets_its_lora_fused_and_its_attention_once_registered
 
     monkeypatch.setitem(families.FAMILIES, "granite", None)  # so that it is forgotten afterwards
     pk.register_family("granite", pk.Family((pk.Stack("", "layers", (pk.SubLayer("self", "attention"),)),)))
-    with pytest.raises(ValueError, match=r"has no layers\.\*\.attention"):
-        pk.fuse(fused)
+    with pytest.warns(pk.FallbackWarning, match=r"has no layers\.\*\.attention"):
+        assert "which the family 'granite' names" in str(pk.explain(pk.fuse(fused)))
     pk.register_family("granite", "llama")
     assert_same_results(pk.fuse(fused), plain, inputs)
     assert (ran(target, "lora"), ran(target, "attention")) == (14 + 8, 2)
+
+
+class Retriever(transformers.BertPreTrainedModel):
+    def __init__(self, config):
+        super().__init__(config)
+        self.encoder = transformers.BertModel(config)
+
+    def forward(self, labels, **inputs):
+        return transformers.utils.ModelOutput(loss=self.encoder(**inputs).pooler_output.square().mean())
+
+
+def test_a_users_own_model_around_a_known_one(target):
+    plain, fused = twins(with_lora(model=Retriever(base("bert").config), task_type=None), target)
+    assert_same_results(fused, plain, batch("bert", target.device))
+    assert {layer.backend for layer in pk.explain(fused).layers} == {target.backend}
+
+
+def test_a_hook_on_an_eager_attention_gets_its_weights(target):
+    seen = []
+    for model in twins(with_lora(model=base(attn_implementation="eager")), target):
+        model.get_base_model().model.layers[0].self_attn.register_forward_hook(lambda _, args, out: seen.append(out[1]))
+        torch.manual_seed(0)
+        model(**batch(device=target.device))
+    torch.testing.assert_close(*seen)
+    assert ran(target, "attention") == 1
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "t5", "bart"])
+def test_sampling_from_a_prefixed_model_in_the_middle_of_checkpointed_training(target, family):
+    plain, fused = twins(with_prefix(family), target)
+    fused.gradient_checkpointing_enable()
+    inputs = batch(family, target.device, lengths=(5, 5))
+    with torch.no_grad():
+        torch.testing.assert_close(fused(**inputs).loss, plain(**inputs).loss)
+    options = {
+        "input_ids": inputs["input_ids"],
+        "max_new_tokens": 3,
+        "return_dict_in_generate": True,
+        "output_logits": True,
+    }
+    torch.testing.assert_close(fused.generate(**options).logits, plain.generate(**options).logits, rtol=1e-4, atol=1e-4)
+    assert all(
+        module.gradient_checkpointing
+        for module in fused.modules()
+        if hasattr(module, "gradient_checkpointing") and "_gradient_checkpointing_func" in vars(module)
+    )
+
+
+def test_a_cache_that_a_pass_left_unfilled_is_refused(target):
+    model = pk.fuse(with_prefix(model=base(use_cache=False))).to(target.device)
+    ids, cache = batch(device=target.device)["input_ids"], model.get_prompt(3)
+    model.get_base_model()(ids, past_key_values=cache)
+    with pytest.raises(RuntimeError, match="did not fill it"):
+        model.get_base_model()(ids, past_key_values=cache)
 
 
 def test_a_model_that_is_not_from_transformers(target):

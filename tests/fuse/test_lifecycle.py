@@ -138,6 +138,21 @@ def test_fuse_and_unfuse_leave_an_adapted_model_as_it_is():
         assert pk.explain(model) == report
 
 
+def test_fusing_the_inner_model_afterwards_keeps_the_prefix():
+    model = pk.fuse(with_prefix())
+    before = structure(model)
+    pk.fuse(model.get_base_model())
+    assert structure(model) == before
+    pk.unfuse(model.get_base_model())
+    assert pk.explain(model).layers[-1].method == "prefix tuning"
+
+
+def test_a_data_parallel_replica_makes_its_own_prefix():
+    replica = pk.fuse(with_prefix())._replicate_for_data_parallel()
+    replica.prompt_encoder = copy.deepcopy(replica.prompt_encoder).to("meta")
+    assert replica.get_prompt(2).layers[0].keys.is_meta
+
+
 def test_explain():
     model = with_lora("bert", target_modules=["query"])
     assert {layer.reason for layer in pk.explain(model).layers} == {"not fused; call pk.fuse(model)"}

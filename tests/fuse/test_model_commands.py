@@ -3,7 +3,8 @@
 import json
 
 import pytest
-from harness.families import base, with_lora
+import transformers
+from harness.families import base, with_lora, with_prefix
 
 from peft_kernels.cli import main
 from peft_kernels.ops.lora_linear import cpu as lora_cpu
@@ -56,6 +57,36 @@ def test_check_takes_a_saved_adapter(target, saved, tmp_path):
     assert sum("k_proj" in name for name in tensors) == len(tensors) - 3 == 4
 
 
+@pytest.mark.on("cpu")
+@pytest.mark.parametrize(
+    ("family", "head", "task"),
+    [
+        ("roberta", "SequenceClassification", "SEQ_CLS"),
+        ("t5", "SequenceClassification", "SEQ_CLS"),
+        ("gpt2", "SequenceClassification", "SEQ_CLS"),
+        ("bert", "TokenClassification", "TOKEN_CLS"),
+        ("llama", "CausalLM", None),
+    ],
+)
+def test_saved_adapters_with_heads_and_prefixes(target, tmp_path, family, head, task):
+    model = transformers.AutoModel.from_config(base(family, eos_token_id=2).config)
+    model.save_pretrained(tmp_path / "base")
+    model = getattr(transformers, f"AutoModelFor{head}").from_pretrained(tmp_path / "base", num_labels=5)
+    (
+        with_lora(family, model, task_type=task, target_modules=None) if task else with_prefix(model=model)
+    ).save_pretrained(tmp_path / "adapter")
+    assert check(str(tmp_path / "base"), "--adapter", str(tmp_path / "adapter"), "--steps", "2") == 0
+
+
+@pytest.mark.parametrize(
+    ("task", "message"), [("FEATURE_EXTRACTION", "for the task FEATURE_EXTRACTION"), (None, "does not fit")]
+)
+def test_an_adapter_that_would_not_load_is_refused(saved, tmp_path, capsys, task, message):
+    with_lora(model=base().model, task_type=task).save_pretrained(tmp_path / "adapter")
+    assert check(saved(), "--adapter", str(tmp_path / "adapter")) == 2
+    assert message in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(("factor", "failures"), [(1.001, 1), (-1.0, 2)])
 def test_check_catches_a_planted_error(monkeypatch, saved, capsys, factor, failures):
     def faulty(call, hidden, grads, d_x, original=lora_cpu.backward):
@@ -76,6 +107,7 @@ def test_check_catches_a_planted_error(monkeypatch, saved, capsys, factor, failu
         ("llama", ["--targets", "nothing"], "nothing"),
         ("llama", ["--filter", "rank"], "--filter chooses among the ops"),
         ("roberta", ["--length", "39"], "more than the 38 positions"),
+        ("llama", ["--length", "1"], "use 3 or more"),
         ("vit", ["--prefix", "3"], "peft has no prefix tuning"),
     ],
 )

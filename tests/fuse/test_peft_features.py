@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -23,6 +24,7 @@ CLOSE = {"rtol": 1e-4, "atol": 1e-4}
         ("qwen2", {"bias": "lora_only"}),
         ("qwen2", {"lora_bias": True}),
         ("llama", {"use_rslora": True}),
+        ("llama", {"lora_alpha": np.float32(3)}),
         ("llama", {"rank_pattern": {"q_proj": 70, "up_proj": 1}, "alpha_pattern": {"k_proj": 3}}),
         ("llama", {"target_modules": ["q_proj", "v_proj"], "layers_to_transform": [1]}),
         ("llama", {"modules_to_save": ["lm_head", "input_layernorm"]}),
