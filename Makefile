@@ -37,8 +37,9 @@ format: $(VENV)/installed
 test-native: build
 	$(PYTEST) tests --doctest-modules peft_kernels/nn peft_kernels/models/families.py peft_kernels/ops/*/api.py
 
+# The interpreter is slow, and float16 takes the paths of bfloat16, so only a few cases run in it.
 test-interpreter: build
-	TRITON_INTERPRET=1 $(PYTEST) tests/ops
+	TRITON_INTERPRET=1 $(PYTEST) tests/ops -k 'not (test_small and -float16) or plain or adapter or cap or additive or route'
 
 # Only the packages that differ are installed; the rest, and the extension, are those of the first environment.
 $(OLDEST)/installed: $(VENV)/installed constraints-oldest.txt

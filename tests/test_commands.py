@@ -109,9 +109,10 @@ def test_the_gpu_script_runs_from_a_bare_copy(tmp_path):
         "PYTHON": sys.executable,
         "PEFT_KERNELS_BENCH_SUITE": "smoke",
         "OMP_NUM_THREADS": "1",
+        "CXXFLAGS": "-O1",
     }
     for command in (
-        ["bash", "scripts/gpu.sh", tmp_path],
+        ["bash", "scripts/gpu.sh", tmp_path, "bfloat16", "check", "lora_linear"],
         [
             sys.executable,
             "-m",
@@ -126,10 +127,10 @@ def test_the_gpu_script_runs_from_a_bare_copy(tmp_path):
         result = subprocess.run(command, cwd=tree, env=environment, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout + result.stderr
 
-    assert 'failures="0"' in (tmp_path / "tests.xml").read_text()
+    assert 'failures="0"' in (tmp_path / "bfloat16.xml").read_text()
     assert json.loads((tmp_path / "check.json").read_text())["results"]
     assert len(json.loads((tmp_path / "suite.json").read_text())["benchmarks"]) == 2 * len(cases.SMOKE)
-    for measured in json.loads((tmp_path / "bench.json").read_text())["results"]:
+    for measured in json.loads((tmp_path / "lora_linear.json").read_text())["results"]:
         times = {name: contender["ms"] for name, contender in measured["contenders"].items()}
         assert measured["speedup"] == min(times["eager"], times["compiled"]) / times["ours"]
         assert (

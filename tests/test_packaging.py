@@ -13,6 +13,7 @@ PIP_INSTALL = [sys.executable, "-m", "pip", "install", "--no-deps"]
 
 
 def run(*command, cwd, **environment):
+    environment["CXXFLAGS"] = "-O0"  # quick to build
     result = subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result

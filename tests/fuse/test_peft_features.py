@@ -1,6 +1,7 @@
 """What peft users do with a model goes on working once it is fused."""
 
 import copy
+from importlib.util import find_spec
 
 import numpy as np
 import peft
@@ -177,10 +178,10 @@ def test_users_hooks_still_run(target, path, kind):
     assert_same_results(fused, plain, batch(device=target.device))
 
 
+@pytest.mark.skipif(not find_spec("bitsandbytes"), reason="needs bitsandbytes")
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("bits", [4, 8])
 def test_a_quantised_base_stays_and_the_update_is_fused(target, tmp_path, bits, autocast):
-    pytest.importorskip("bitsandbytes")
     base(hidden_size=64, intermediate_size=64).save_pretrained(tmp_path)
     config = transformers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True})
 

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -92,9 +93,12 @@ def test_the_stock_trainer(target, tmp_path, method):
     assert (tmp_path / "checkpoint-4" / "adapter_model.safetensors").exists()
 
 
+@pytest.mark.skipif(not find_spec("trl"), reason="needs trl")
 @pytest.mark.parametrize("trainer_adapts", [False, True])
 def test_trls_sft_trainer(target, tmp_path, trainer_adapts):
-    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    import datasets
+    import trl
+
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(50)}, "0"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="1", eos_token="2")
