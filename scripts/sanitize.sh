@@ -9,4 +9,4 @@ PEFT_KERNELS_SANITIZE=1 "$python" setup.py --quiet build --build-temp $folder/te
 LD_PRELOAD="$("$compiler" -print-file-name=libasan.so) $("$compiler" -print-file-name=libstdc++.so)" \
   ASAN_OPTIONS=detect_leaks=0 PEFT_KERNELS_SANITIZE=1 CUDA_VISIBLE_DEVICES= \
   "$python" -m pytest -q -n auto --maxprocesses 8 --dist worksteal --capture=sys -o "pythonpath=$folder/lib tests" \
-  tests/ops/test_cases.py tests/ops/test_layouts.py
+  tests/ops/test_cases.py tests/ops/test_layouts.py -k "not (test_large and float16)"

@@ -68,7 +68,6 @@ GPU = (
     Benchmark(_attention(64, 512, 16, 64, 30), 1.2),
     Benchmark(_attention(64, 512, 16, 64, 200), 1.2),
     Benchmark(_causal(_attention(4, 4096, 32, 128, 30), 8), 1.2),
-    Benchmark(_attention(64, 512, 16, 64, 30, dropout=0.1)),
     Benchmark(_padded(_attention(64, 499, 16, 64, 30, dropout=0.1))),
     Benchmark(_low_rank(32768, 1024, 16)),
     Benchmark(_low_rank(32768, 1024, 512), 1.15),

@@ -1,6 +1,7 @@
 """Compiles Triton kernels for a GPU that is not there, through the launch path of a real call."""
 
 import contextlib
+import functools
 import re
 import subprocess
 import tempfile
@@ -77,6 +78,7 @@ class Code:
     wide_loads: bool
 
 
+@functools.cache
 def inspect_code(kernel):
     if "amdgcn" in kernel.asm:
         text = kernel.asm["amdgcn"]

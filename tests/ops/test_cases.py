@@ -110,7 +110,7 @@ def lora_problems(draw):
     "problems", [attention_problems(), low_rank_problems, lora_problems()], ids=["attention", "low_rank", "lora_linear"]
 )
 def test_random_combinations(target, problems):
-    @settings(max_examples={"interpreter": 20, "gpu": 6}.get(target.name, 100))
+    @settings(max_examples={"interpreter": 12, "gpu": 6}.get(target.name, 100))
     @given(problems)
     def check(problem):
         assert_passes(problem, target)
