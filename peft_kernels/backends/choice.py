@@ -16,6 +16,7 @@ from peft_kernels.backends import native
 BACKENDS = ("auto", "reference", "cpu", "triton", "cuda")
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 ENVIRONMENT_VARIABLE = "PEFT_KERNELS_BACKEND"
+SMALL_INPUT = 1 << 17  # elements
 _FASTEST = {"cpu": "cpu", "cuda": "triton"}  # by device type
 
 
@@ -109,6 +110,17 @@ def choose(requested: str, device: torch.device, dtype: torch.dtype, limit: str 
     if obstacle is not None:
         raise BackendError(f"backend {requested!r} cannot run this call: {obstacle.reason}")
     return Choice(requested)
+
+
+def too_small(x: torch.Tensor) -> bool:
+    """Whether `auto` leaves a call without dropout to a model's own code, because it is a small step of inference.
+
+    Checking and launching then takes longer than fusing saves. With dropout the two draw different masks, and
+    reentrant checkpointing runs a layer once without gradients and once with them.
+    """
+    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return False
+    return x.numel() < SMALL_INPUT and requested_backend() == "auto"
 
 
 @functools.cache

@@ -129,6 +129,8 @@ def _projection(layer: Any, name: str, x: Tensor, so_far: Tensor | None = None) 
 
 
 def _runs_fused(layer: Any, x: Tensor) -> bool:
+    if choice.too_small(x) and not any(dropout.training for dropout in layer.lora_dropout.values()):
+        return False
     dtype = product_dtype(x)
     if x.is_nested or x.layout != torch.strided or obstacle(layer, dtype) is not None:
         return False

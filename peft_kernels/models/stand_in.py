@@ -34,7 +34,9 @@ def own_eager(module: nn.Module) -> Callable[..., Any] | None:
     return None
 
 
-def _has_kernel(q: Tensor) -> bool:
+def _has_kernel(q: Tensor, dropout: float) -> bool:
+    if not dropout and choice.too_small(q):
+        return False
     requested = choice.requested_backend()
     dtype = product_dtype(q)
     return requested != "auto" or choice.backend_for(requested, q.device, dtype, kernel_limit(q.shape[3])) == "cpu"
@@ -82,7 +84,7 @@ def _attention(
     causal = options.get("is_causal")
     causal = getattr(module, "is_causal", True) if causal is None else causal
     causal = bool(causal and original == "sdpa" and mask is None and q.shape[2] > 1)
-    ours = k.shape == v.shape and _has_kernel(q) and not _wants_weights(options)
+    ours = k.shape == v.shape and _has_kernel(q, options.get("dropout", 0.0)) and not _wants_weights(options)
     ours = ours and _same_numbers(original, mask, options) and not (causal and k.shape[2] < q.shape[2])
     ours = ours and not (original == "eager" and _is_watched(module))
 

@@ -71,6 +71,9 @@ def register(
 
     def call(*args: Any) -> Any:
         _refuse_func_derivatives()
-        return op(*args) if _needs_dispatcher(args) else function.apply(*args)
+        if _needs_dispatcher(args):
+            return op(*args)
+        differentiates = torch.is_grad_enabled() or torch.autograd.forward_ad._current_level >= 0
+        return function.apply(*args) if differentiates else run(*args)
 
     return call

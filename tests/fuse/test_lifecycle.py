@@ -109,6 +109,17 @@ def test_a_replay_keeps_the_backend_of_its_pass(target, family):
     assert all(parameter.grad.any() for parameter in trainable(model).values())
 
 
+@pytest.mark.on("cpu")
+@pytest.mark.parametrize(("rows", "training", "fused"), [(3, False, False), (500, False, True), (3, True, True)])
+def test_auto_leaves_small_steps_of_inference_to_peft(target, rows, training, fused):
+    model = pk.fuse(with_lora(model=base(attention_dropout=0.1), lora_dropout=0.1)).train(training)
+    inputs = batch(lengths=(9,) * rows)
+    with pk.use_backend("auto"), torch.no_grad():
+        model(**inputs)
+    assert (ran(target, "lora"), ran(target, "attention")) == ((8, 2) if fused else (0, 0))
+    model(**inputs)
+
+
 def test_a_backend_asked_for_by_name_does_not_fall_back():
     model = pk.fuse(with_lora()).double()
     with pk.use_backend("cpu"), pytest.raises(pk.BackendError, match="float64"):

@@ -139,6 +139,13 @@ def test_torch_func_derivatives_are_refused(target, transform):
 
 
 @ONCE
+def test_forward_mode_is_refused_with_gradients_off_too(target):
+    x, down, up = target.randn(3, 4), target.randn(2, 4), target.randn(4, 2)
+    with torch.no_grad(), torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        pk.ops.low_rank(torch.autograd.forward_ad.make_dual(x, x.clone()), down, up)
+
+
+@ONCE
 @pytest.mark.parametrize("half", [torch.bfloat16, torch.float16], ids=name_of)
 @pytest.mark.parametrize("stream", ["half", "float32"])
 def test_autocast_gives_plain_pytorchs_dtypes(target, half, stream):
