@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from peft_kernels.backends.choice import requested_backend, use_backend
+from peft_kernels.models.stand_in import replay_keywords
 from peft_kernels.nn.prefix import KeysAndValues
 
 KEYWORD = "peft_kernels_state"
@@ -49,14 +50,14 @@ class Replay:
         state: Any = function.keywords.get(KEYWORD) if isinstance(function, functools.partial) else None
         slots: list[Any] = [m.prefix_slot for m in self.layer.modules() if hasattr(m, "prefix_slot")] if state else []
         slots = [slot for slot in slots if slot.layer in state.prefixes.get(slot.kind, ())]
-        backend, count = requested_backend(), len(args)
+        backend, count, keywords = requested_backend(), len(args), replay_keywords(self.layer)
 
         def run(*values: Tensor) -> Any:
             tensors = iter(values[count:])
             prefixes = {slot.kind: {slot.layer: (next(tensors), next(tensors))} for slot in slots}
             own_state = {KEYWORD: CallState(state.backend, prefixes, state.cache)} if state else {}
             with contextlib.nullcontext() if torch.compiler.is_compiling() else use_backend(backend):
-                return function(*values[:count], **own_state)
+                return function(*values[:count], **own_state, **keywords)
 
         own = [tensor for slot in slots for tensor in state.prefixes[slot.kind][slot.layer]]
         trains = any(parameter.requires_grad for parameter in self.layer.parameters())

@@ -23,6 +23,7 @@ from peft_kernels.ops.prefix_attention.call import HIDDEN
 STAND_INS = {"sdpa": "peft_kernels_sdpa", "eager": "peft_kernels_eager"}
 ORIGINALS = {ours: original for original, ours in STAND_INS.items()}
 PREFIX_KEYWORD = "peft_kernels_prefix"  # keys and values, [1, Hkv, L, D], that the mask covers and k and v lack
+_WEIGHTS_KEYWORD = "peft_kernels_weights"
 VENDOR_ON_GPU = "on a GPU the model's own attention is the default, until ours is measured to be faster"
 
 
@@ -42,9 +43,18 @@ def _has_kernel(q: Tensor, dropout: float) -> bool:
     return requested != "auto" or choice.backend_for(requested, q.device, dtype, kernel_limit(q.shape[3])) == "cpu"
 
 
-def _wants_weights(options: dict[str, Any]) -> bool:
+def _collects_weights() -> bool:
     """GPT-2 does not hand `output_attentions` down, so what transformers is collecting is looked at too."""
-    return bool(options.get("output_attentions")) or any("attentions" in key for key in _active_collector.get() or ())
+    return any("attentions" in key for key in _active_collector.get() or ())
+
+
+def replay_keywords(layer: nn.Module) -> dict[str, bool]:
+    """Nothing is being collected when checkpointing replays a layer, which must still take the same path."""
+    configs = (getattr(module, "config", None) for module in layer.modules())
+    wanted = _collects_weights() and any(
+        getattr(c, "_attn_implementation", None) == STAND_INS["eager"] for c in configs
+    )
+    return {_WEIGHTS_KEYWORD: True} if wanted else {}
 
 
 def _is_watched(module: nn.Module) -> bool:
@@ -84,9 +94,11 @@ def _attention(
     causal = options.get("is_causal")
     causal = getattr(module, "is_causal", True) if causal is None else causal
     causal = bool(causal and original == "sdpa" and mask is None and q.shape[2] > 1)
-    ours = k.shape == v.shape and _has_kernel(q, options.get("dropout", 0.0)) and not _wants_weights(options)
+    ours = k.shape == v.shape and _has_kernel(q, options.get("dropout", 0.0))
     ours = ours and _same_numbers(original, mask, options) and not (causal and k.shape[2] < q.shape[2])
-    ours = ours and not (original == "eager" and _is_watched(module))
+    if ours and original == "eager":  # sdpa gives no weights either
+        asked = options.get("output_attentions") or options.get(_WEIGHTS_KEYWORD)
+        ours = not (asked or _collects_weights() or _is_watched(module))
 
     if prefix is not None and ours and _sees_whole_prefix(mask, prefix[0].shape[2], causal):
         mask = None if mask is None else mask[..., prefix[0].shape[2] :]

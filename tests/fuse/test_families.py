@@ -163,6 +163,18 @@ def test_attention_weights_are_still_returned(target, family):
     torch.testing.assert_close(fused(**inputs, output_attentions=True)[key], expected, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.may_launch_nothing
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_replay_drops_the_same_weights_as_a_pass_that_returned_them(target, reentrant):
+    found = []
+    models = twins(with_lora("gpt2", base("gpt2", attn_implementation="eager", attn_pdrop=0.3)), target)
+    for model in models:
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        torch.manual_seed(0)
+        found.append(results(model, batch("gpt2", target.device) | {"output_attentions": True}))
+    assert_alike(*found)
+
+
 def test_a_model_without_peft_gets_fused_attention(target):
     plain, fused = twins(base("t5").train(), target)
     assert_same_results(fused, plain, batch("t5", target.device))

@@ -15,11 +15,8 @@ from peft_kernels.ops.low_rank.api import kernel_limit
 def _update_operand(name: str, value: Tensor, x: Tensor) -> Tensor:
     """As `operand`, but it may be float32 under a half-precision x, as peft keeps its adapters."""
     value = operand(name, value)
-    return (
-        value
-        if value.dtype == torch.float32 and x.itemsize == 2 and value.device == x.device
-        else operand(name, value, x)
-    )
+    wider = value.dtype == torch.float32 and x.itemsize == 2 and value.device == x.device
+    return value if wider else operand(name, value, x)
 
 
 def _checked(p: Projection, x: Tensor) -> Projection:
