@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 import peft_kernels as pk
 from peft_kernels.backends import native
@@ -21,6 +22,8 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+# Hypothesis also draws from the numbers in whichever of our modules are imported, which no seed fixes.
+providers._get_local_constants = providers.Constants
 
 if INTERPRETED:
     from harness import interpreter

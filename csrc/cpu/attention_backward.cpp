@@ -5,6 +5,8 @@
 namespace pk::PK_ISA {
 namespace {
 
+constexpr Index FEW_KEYS = 16;
+
 class Backward : AttentionTask {
  public:
   Backward(const Attention& call, const AttentionGrads& grads)
@@ -96,8 +98,10 @@ class Backward : AttentionTask {
       multiply_by_tile(d_out_, tile, values_of(tile), v_t_, d_s_);
     else
       fill_zero(d_s_, rows, n);
+    const bool alone = a.L + k_len <= FEW_KEYS && (a.L == 0 || k_len == 0);
     for (Index i = 0; i < rows; ++i) {
       finish_scores(i, tile, slope_);
+      if (alone) refine_delta(i, tile);
       a.dropout.on ? score_grads<true>(i, tile) : score_grads<false>(i, tile);
       float* const d_s = d_s_.row(i);
       if (want_bias) {
@@ -113,6 +117,23 @@ class Backward : AttentionTask {
     if (want_k) multiply(n, a.D, rows, transposed(d_s_), q, d_k, {d_k}, &ahead);
     if (g.d_q.data) multiply(rows, a.D, n, d_s_, k_.from(tile.column, 0), d_q_, {fresh_ ? Matrix{} : d_q_}, &ahead);
     fresh_ = false;
+  }
+
+  // With few keys one often takes nearly all of the weight, and the scores' gradient is then a difference of
+  // near equals. Delta from the tile's own products cancels their rounding, where delta from `out` adds to it.
+  void refine_delta(Index i, Tile tile) {
+    const Query& query = queries[i];
+    Vec weights{}, products{};
+    for (Index j = 0; j < tile.count; j += W) {
+      const Vec p = exp2(load(s.row(i) + j) - a.lse[query.stat]);
+      const Ints kept = a.dropout.on
+                            ? keep_mask(query.row_key, query.column_keys + tile.column + j, a.dropout.half_threshold)
+                            : ~Ints{};
+      weights += p;
+      products += p * keep(kept, load(d_s_.row(i) + j));
+    }
+    if (sum(weights) > 0)
+      delta_[i] = sum(products) / sum(weights) + (g.d_gate ? g.d_gate[query.stat] * a.gate[query.stat] : 0);
   }
 
   // Row i: scores become the weights that dropout keeps, and the weights' gradient becomes the scores'.

@@ -6,6 +6,7 @@ import pytest
 import torch
 from harness.judge import DTYPES, assert_passes, name_of
 
+from peft_kernels.backends import native
 from peft_kernels.check.problems import Attention, Lora, LowRank
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
@@ -67,6 +68,20 @@ def test_any_strides(target, problem, dtype, change):
     ids=name_of,
 )
 def test_axes_of_size_one(target, problem):
+    assert_passes(problem, target)
+
+
+@pytest.mark.on(*native.instruction_sets())
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Attention("two keys", batch=1, heads=1, queries=2, size=8, prefix=0, bias="bhk", causal=True),
+        Attention("one key each", batch=1, heads=1, queries=150, keys=3, prefix=0, mask="blocks", dropout=0.2),
+        Attention("one prefix key", queries=150, keys=0, prefix=1),
+    ],
+    ids=name_of,
+)
+def test_a_key_that_takes_all_of_the_weight_leaves_no_noise_in_the_gradients(target, problem):
     assert_passes(problem, target)
 
 
