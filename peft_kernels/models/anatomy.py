@@ -21,6 +21,10 @@ class FoundStack(NamedTuple):
     module: nn.Module
     sublayers: list[tuple[nn.Module, SubLayer]]  # each one that the model has, with its layer
 
+    @property
+    def is_adapted(self) -> bool:
+        return hasattr(self.module, "adaptation")
+
     def modules(self, *kinds: str) -> Iterator[tuple[Any, SubLayer]]:
         return ((layer.get_submodule(s.path), s) for layer, s in self.sublayers if s.kind in kinds)
 

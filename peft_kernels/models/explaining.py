@@ -61,9 +61,9 @@ def explain(model: nn.Module) -> Explanation:
     check_module(model)
     paths = {module: path for path, module in model.named_modules()}
     stacks = find_stacks(model)
-    adapted = [stack for stack in stacks if hasattr(stack.module, "adaptation")]
+    adapted = [stack for stack in stacks if stack.is_adapted]
     owners = [module for module in paths if isinstance(module, PreTrainedModel)]
-    layers = layer_reports.of_fusing(model, [stack for stack in stacks if stack not in adapted], paths)
+    layers = layer_reports.of_fusing(model, stacks, paths)
     names = layer_reports.active_names(model)
     adapter, head = _peft_counts(model)
     base = _count(model) - adapter - head

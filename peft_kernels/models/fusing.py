@@ -12,7 +12,7 @@ from peft_kernels.backends.choice import FallbackWarning
 from peft_kernels.models import call_state, peft_lora, peft_prefix
 from peft_kernels.models.anatomy import FoundStack, find_stacks, misplaced
 from peft_kernels.models.configs import switch_attention
-from peft_kernels.models.stand_in import ORIGINALS, STAND_INS, own_eager
+from peft_kernels.models.stand_in import ORIGINALS, STAND_INS, original_of, own_eager
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -54,7 +54,7 @@ def peft_models(model: nn.Module) -> list[Any]:
 def attention_obstacle(attention: Any) -> str | None:
     """Why `fuse` leaves an attention as it is, or None."""
     config = attention.config
-    original = ORIGINALS.get(config._attn_implementation, config._attn_implementation)
+    original = original_of(config)
     if original not in STAND_INS:
         return f"the model asks for {original!r}"
     if config.output_attentions:
@@ -102,7 +102,7 @@ def _carry_prefix(stack: FoundStack) -> None:
 def _fuse_prefixes(model: nn.Module, stacks: list[FoundStack], carried: set[nn.Module]) -> None:
     """`carried` has the stacks that took a prefix before, whose `PeftModel` may lie outside this model."""
     for tuned in filter(peft_prefix.has_prefix, peft_models(model)):
-        own = {stack.module for stack in stacks if not hasattr(stack.module, "adaptation")} & set(tuned.modules())
+        own = {stack.module for stack in stacks if not stack.is_adapted} & set(tuned.modules())
         if own:
             get_prompt, replicate = (
                 functools.partial(f, tuned) for f in (peft_prefix.shared_prompt, peft_prefix.replicate)

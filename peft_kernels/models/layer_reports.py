@@ -11,12 +11,12 @@ from transformers import PreTrainedModel
 
 from peft_kernels.backends import choice
 from peft_kernels.models import peft_lora
-from peft_kernels.models.anatomy import Anatomy, FoundStack, find_stacks, misplaced
+from peft_kernels.models.anatomy import Anatomy, FoundStack, misplaced
 from peft_kernels.models.attention import IMPLEMENTATION
 from peft_kernels.models.families import FAMILIES
 from peft_kernels.models.fusing import attention_obstacle, peft_models, takes_peft_prefix
 from peft_kernels.models.hooks import Adaptation
-from peft_kernels.models.stand_in import ORIGINALS, VENDOR_ON_GPU
+from peft_kernels.models.stand_in import ORIGINALS, VENDOR_ON_GPU, original_of
 from peft_kernels.ops.arguments import product_dtype
 from peft_kernels.ops.low_rank.api import kernel_limit as rank_limit
 from peft_kernels.ops.prefix_attention.api import kernel_limit as head_size_limit
@@ -77,7 +77,7 @@ def active_names(model: nn.Module) -> list[str]:
 
 def _attention_backend(attention: Any) -> tuple[str, str | None]:
     config = attention.config
-    original = ORIGINALS.get(config._attn_implementation, config._attn_implementation)
+    original = original_of(config)
     if (obstacle := attention_obstacle(attention)) or config._attn_implementation not in ORIGINALS:
         return original, obstacle or _NOT_FUSED
     if original == "sdpa" and getattr(attention, "attn_logit_softcapping", None):
@@ -117,11 +117,12 @@ def _prompt_reports(tuned: Any, path: str, carried: bool) -> Iterator[Layer]:
         )
 
 
-def of_fusing(model: nn.Module, stacks: list[FoundStack], paths: Paths) -> list[Layer]:
+def of_fusing(model: nn.Module, all_stacks: list[FoundStack], paths: Paths) -> list[Layer]:
     """In the model's order. A model that neither peft nor `fuse` has touched has no rows."""
     tuners, tuned = tuner_layers(model), peft_models(model)
     if not (tuners or tuned or any("fused_changes" in vars(module) for module in paths)):
         return []
+    stacks = [stack for stack in all_stacks if not stack.is_adapted]
     gathered = not any(map(peft_lora.is_sharded, paths))
     rows = {layer: Layer(paths[layer], *_tuner_report(layer, gathered)) for layer in tuners}
     lengths = [
@@ -142,7 +143,7 @@ def of_fusing(model: nn.Module, stacks: list[FoundStack], paths: Paths) -> list[
         if innermost and part not in known and part.config.model_type not in FAMILIES:
             reason = f"the family {part.config.model_type!r} is unknown; see pk.register_family"
             rows[part] = Layer(paths[part], "attention", str(part.config._attn_implementation), reason)
-    for part, reason in misplaced(model, find_stacks(model)).items():
+    for part, reason in misplaced(model, all_stacks).items():
         rows[part] = Layer(paths[part], "attention", str(part.config._attn_implementation), reason)
     prompts = [
         row for module in tuned for row in _prompt_reports(module, paths[module], any(map(takes_peft_prefix, stacks)))

@@ -64,9 +64,8 @@ def begin_pass(stack: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict
         )
     checkpoints = getattr(stack, "gradient_checkpointing", False) and stack.training
     if not torch.is_grad_enabled():
-        if (
-            checkpoints
-        ):  # nothing will be replayed, yet GPT-2, and in transformers 5.17 every model, would drop the cache
+        # Nothing will be replayed, yet GPT-2, and in transformers 5.17 every model, would drop the cache.
+        if checkpoints:
             stack.paused[:] = [module for module in stack.modules() if getattr(module, "gradient_checkpointing", False)]
             _set_checkpointing(stack.paused, False)
         return None

@@ -27,6 +27,11 @@ _WEIGHTS_KEYWORD = "peft_kernels_weights"
 VENDOR_ON_GPU = "on a GPU the model's own attention is the default, until ours is measured to be faster"
 
 
+def original_of(config: Any) -> str:
+    """The implementation that the model asked for, whether or not ours stands in for it."""
+    return ORIGINALS.get(config._attn_implementation, config._attn_implementation)
+
+
 def own_eager(module: nn.Module) -> Callable[..., Any] | None:
     """transformers keeps it beside each model's classes."""
     for owner in type(module).__mro__:

@@ -3,13 +3,12 @@
 import copy
 import gc
 import inspect
-import io
 import weakref
 
 import pytest
 import torch
 from harness.families import assert_same_results, base, batch, ran, trainable, twins, with_lora, with_prefix
-from harness.models import adapted
+from harness.models import adapted, pickled
 
 import peft_kernels as pk
 
@@ -60,11 +59,6 @@ def test_a_model_that_shares_the_configuration_is_untouched():
     pk.fuse(first)
     assert (first.config._attn_implementation, second.config._attn_implementation) == ("peft_kernels_sdpa", "sdpa")
     assert first.model.config is first.config
-
-
-def pickled(model):
-    torch.save(model, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
 @pytest.mark.on("cpu", "gpu")

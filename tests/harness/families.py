@@ -7,6 +7,7 @@ import torch
 import transformers as hf
 
 import peft_kernels as pk
+from harness.models import trainable
 
 PAD = 1
 _TEXT = {"vocab_size": 50, "pad_token_id": PAD, "bos_token_id": 0, "eos_token_id": 2}
@@ -85,10 +86,6 @@ def base(family="llama", like=None, **options):
     implementation = options.pop("attn_implementation", None)
     config = hf.AutoConfig.for_model(family.split()[0], **options)
     return auto.from_config(config, **{"attn_implementation": implementation} if implementation else {})
-
-
-def trainable(model):
-    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
 def stirred(model):

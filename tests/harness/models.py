@@ -1,5 +1,7 @@
 """Tiny random models, and MAM written out by hand as an oracle that shares no code with the package."""
 
+import io
+
 import torch
 import torch.nn.functional as F
 import transformers
@@ -33,6 +35,11 @@ def adapted(*methods, **options):
 
 def trainable(model):
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def pickled(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
 def batch(lengths=(9, 4, 6), device="cpu"):

@@ -2,12 +2,11 @@
 
 import copy
 import inspect
-import io
 
 import pytest
 import torch
 import transformers
-from harness.models import FAMILIES, MAM, adapted, batch, gradients, tiny, trainable
+from harness.models import FAMILIES, MAM, adapted, batch, gradients, pickled, tiny, trainable
 
 import peft_kernels as pk
 
@@ -58,11 +57,6 @@ def test_a_model_that_shares_the_configuration_is_untouched():
     pk.adapt(first, MAM)(**inputs)
     assert snapshot(second) == before[1]
     assert torch.equal(second(**inputs).logits, before[0])
-
-
-def pickled(model):
-    torch.save(model, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
