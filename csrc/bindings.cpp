@@ -95,6 +95,12 @@ LowRank low_rank_from(const py::tuple& items) {
   return a;
 }
 
+HyperGrid hypergrid_from(const py::tuple& items) {
+  HyperGrid a;
+  Fields::read(items, a.x, a.weight, a.gate, a.offsets, a.tokens, a.in, a.out, a.sequences, a.rows, a.cols);
+  return a;
+}
+
 // `read_own(items, projection)` reads the fields that belong to one kernel.
 template <class ReadOwn>
 void read_projections(const py::list& all, Lora& a, ReadOwn read_own) {
@@ -159,5 +165,15 @@ PYBIND11_MODULE(_C, m) {
     read_projections(projections, a,
                      [](const py::tuple& own, Projection& p) { Fields::read(own, p.d_y, p.d_bias, p.d_down, p.d_up); });
     without_gil(kernels_for(isa).lora_backward, a, threads);
+  });
+  m.def("hypergrid_forward", [](const std::string& isa, int threads, const py::tuple& call, const py::tuple& output) {
+    Tensor bias, y;
+    Fields::read(output, bias, y);
+    without_gil(kernels_for(isa).hypergrid_forward, hypergrid_from(call), bias, y, threads);
+  });
+  m.def("hypergrid_backward", [](const std::string& isa, int threads, const py::tuple& call, const py::tuple& grads) {
+    HyperGridGrads g;
+    Fields::read(grads, g.d_y, g.d_x, g.d_weight, g.d_gate);
+    without_gil(kernels_for(isa).hypergrid_backward, hypergrid_from(call), g, threads);
   });
 }

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from peft_kernels import nn, ops
 from peft_kernels.backends.choice import BackendError, FallbackWarning, use_backend
-from peft_kernels.methods import MAM, Delta, Houlsby, ParallelAdapter, Prefix, SequentialAdapter
+from peft_kernels.methods import MAM, Delta, Houlsby, HyperGrid, ParallelAdapter, Prefix, SequentialAdapter
 
 if TYPE_CHECKING:
     from peft_kernels.models import Family, Stack, SubLayer, adapt, explain, fuse, register_family, unfuse
@@ -19,6 +19,7 @@ __all__ = [
     "FallbackWarning",
     "Family",
     "Houlsby",
+    "HyperGrid",
     "ParallelAdapter",
     "Prefix",
     "SequentialAdapter",

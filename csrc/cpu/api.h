@@ -82,6 +82,18 @@ struct Lora {
   Projection projections[MAX_PROJECTIONS];
 };
 
+struct HyperGrid {
+  Tensor x, weight;
+  const float* gate;       // [sequences, rows, cols]
+  const int32_t* offsets;  // [sequences + 1]; null where the sequences are equally long
+  Index tokens, in, out, sequences, rows, cols;
+};
+
+struct HyperGridGrads {
+  Tensor d_y, d_x, d_weight;
+  float* d_gate;
+};
+
 // The same sources are compiled once for each instruction set.
 struct Kernels {
   const char* name;
@@ -91,6 +103,8 @@ struct Kernels {
   void (*low_rank_backward)(const LowRank&, const LowRankGrads&, int threads);
   void (*lora_forward)(const Lora&, int threads);
   void (*lora_backward)(const Lora&, int threads);
+  void (*hypergrid_forward)(const HyperGrid&, const Tensor& bias, const Tensor& y, int threads);
+  void (*hypergrid_backward)(const HyperGrid&, const HyperGridGrads&, int threads);
 };
 
 // Runs `work(context)` on `threads` threads, and rethrows here what one of them throws.

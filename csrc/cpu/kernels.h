@@ -11,5 +11,7 @@ void low_rank_forward(const LowRank&, const LowRankOutput&, int threads);
 void low_rank_backward(const LowRank&, const LowRankGrads&, int threads);
 void lora_forward(const Lora&, int threads);
 void lora_backward(const Lora&, int threads);
+void hypergrid_forward(const HyperGrid&, const Tensor& bias, const Tensor& y, int threads);
+void hypergrid_backward(const HyperGrid&, const HyperGridGrads&, int threads);
 
 }  // namespace pk::PK_ISA

@@ -100,6 +100,13 @@ inline void pack(Rows from, Index rows, Index cols, Panels to) {
   });
 }
 
+inline void unpack(Panels from, Index rows, Index cols, Rows to) {
+  with_type(to.dtype, [=](auto type) {
+    for (Index i = 0; i < rows; ++i)
+      for (Index j = 0; j < cols; j += W) write(type, to.row(i), j, cols, load(from.from(i, j).data));
+  });
+}
+
 // Packs the transpose: `to` gets `cols` rows of `rows` elements.
 inline void pack_transposed(Rows from, Index rows, Index cols, Panels to) {
   with_type(from.dtype, [=](auto type) {

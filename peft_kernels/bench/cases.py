@@ -4,13 +4,14 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from peft_kernels.check.problems import Attention, Lora, LowRank, Problem
+from peft_kernels.check.problems import Attention, Grid, Lora, LowRank, Problem
 
 
 @dataclass(frozen=True)
 class Benchmark:
     problem: Problem
     target: float = 1.0
+    most: float | None = None  # the time allowed, as a multiple of a plain linear layer's
 
     @property
     def name(self) -> str:
@@ -40,6 +41,10 @@ def _lora(rows: int, width: int, outs: tuple[int, ...], rank: int, dropout: floa
     return Lora(name, rows, width, outs, (rank,) * len(outs), (dropout,) * len(outs), frozen=frozen)
 
 
+def _grid(batch: int, length: int, width: int, out: int, grid: tuple[int, int] = (32, 128)) -> Grid:
+    return Grid(f"{batch}×{length}, {width} → {out}, grid {grid[0]}×{grid[1]}", batch, length, width, out, grid)
+
+
 CPU = (
     Benchmark(_attention(4, 512, 12, 64, 30, dropout=0.1), 3.5),
     Benchmark(_attention(4, 512, 12, 64, 30), 1.15),
@@ -49,6 +54,8 @@ CPU = (
     Benchmark(_low_rank(2048, 768, 512), 1.15),
     Benchmark(_lora(2048, 768, (768,), 16, dropout=0.1), 1.35),
     Benchmark(_lora(2048, 768, (768,), 16), 1.05),
+    Benchmark(_grid(8, 128, 3072, 768), most=1.25),
+    Benchmark(_grid(32, 32, 3072, 768), most=1.5),
     # The same targets at ragged shapes nearby.
     Benchmark(_attention(4, 499, 12, 64, 27, dropout=0.1), 3.5),
     Benchmark(_attention(4, 499, 12, 64, 27), 1.15),
@@ -58,6 +65,9 @@ CPU = (
     Benchmark(_low_rank(2003, 760, 500), 1.15),
     Benchmark(_lora(2003, 760, (776,), 14, dropout=0.1), 1.35),
     Benchmark(_lora(2003, 760, (776,), 14), 1.05),
+    Benchmark(_grid(8, 131, 3050, 775, (31, 122)), most=1.25),
+    Benchmark(_grid(33, 29, 3050, 775, (31, 122)), most=1.5),
+    Benchmark(_grid(32, 4, 2048, 512)),
     Benchmark(_lora(2048, 576, (576, 192, 192), 16, dropout=0.05)),
     Benchmark(_lora(2048, 768, (768,), 128)),
     Benchmark(_padded(_attention(32, 40, 12, 64, 16, dropout=0.1))),
@@ -76,6 +86,8 @@ GPU = (
     Benchmark(_lora(8192, 4096, (4096,), 16, dropout=0.1), 1.4),
     Benchmark(_lora(8192, 4096, (4096,), 16)),
     Benchmark(_lora(8003, 4096, (4096, 1024, 1024), 8, dropout=0.1)),
+    Benchmark(_grid(32, 512, 4096, 1024), most=1.25),
+    Benchmark(_grid(32, 499, 3072, 768), most=1.25),
 )
 
 # Seconds in all: for trying out a set-up, not for figures.
@@ -83,6 +95,7 @@ SMOKE = (
     Benchmark(_attention(2, 48, 2, 32, 5, dropout=0.1)),
     Benchmark(_low_rank(64, 96, 8)),
     Benchmark(_lora(64, 96, (32, 32), 8, dropout=0.1)),
+    Benchmark(_grid(2, 32, 96, 32, (4, 8))),
 )
 
 SUITES = {"cpu": CPU, "gpu": GPU, "smoke": SMOKE}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from peft_kernels.bench.timing import interleave
-from peft_kernels.check.problems import Attention, Inputs, Lora, Problem
+from peft_kernels.check.problems import Attention, Grid, Inputs, Lora, Problem
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,9 @@ def measure_ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
 
 def necessary_flops(problem: Problem, inputs: Inputs) -> float:
     """Forward and backward: seven products for attention, over visible keys, and six for a bottleneck.
-    A frozen layer takes two."""
+    A frozen layer takes two, and a gated one three."""
+    if isinstance(problem, Grid):
+        return 3 * 2 * problem.tokens * problem.width * problem.out
     if isinstance(problem, Lora):
         sizes = zip(problem.outs, problem.ranks, strict=True)
         return 2 * problem.rows * sum(2 * problem.width * out + 3 * rank * (problem.width + out) for out, rank in sizes)
@@ -50,4 +52,7 @@ def necessary_bytes(problem: Problem, inputs: Inputs) -> float:
     if isinstance(problem, Lora):  # x twice, d_x; out, d_out; the weight twice
         outs = 2 * sum(problem.outs) * (problem.rows + problem.width) * inputs["x"].itemsize
         return 3 * inputs["x"].nbytes + outs
+    if isinstance(problem, Grid):  # x twice, d_x; out, d_out; the weight twice, and its gradient
+        outs = 2 * problem.tokens * problem.out * inputs["x"].itemsize
+        return 3 * inputs["x"].nbytes + outs + 3 * inputs["weight"].nbytes
     return 3 * inputs["x"].nbytes + 3 * inputs["residual"].nbytes  # x twice, d_x; residual, out, d_out

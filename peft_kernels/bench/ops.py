@@ -60,6 +60,8 @@ def run(
         "fastest_peer": fastest,
         "speedup": results[fastest]["ms"] / results[peers.OURS]["ms"],
         "target": benchmark.target,
+        "over_linear": results[peers.OURS]["ms"] / results[peers.LINEAR]["ms"] if peers.LINEAR in results else None,
+        "most_over_linear": benchmark.most,
         "flops": limits.necessary_flops(problem, inputs),
         "bytes": limits.necessary_bytes(problem, inputs),
     }

@@ -9,15 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from peft_kernels.check.problems import Attention, Inputs, Lora, Problem
+from peft_kernels.check.problems import Attention, Grid, Inputs, Lora, Problem
 from peft_kernels.ops import Projection
 from peft_kernels.ops.low_rank.reference import ACTIVATE
 
 Forward = Callable[[Inputs], list[Tensor]]
 
 OURS = "ours"
-NO_PREFIX, FROZEN, SINGLE = "no prefix", "frozen layer", "ours, single route"
-NOT_PEERS = (OURS, NO_PREFIX, FROZEN)  # how the names start of our own contenders, and of those that do less work
+NO_PREFIX, FROZEN, LINEAR, SINGLE = "no prefix", "frozen layer", "plain linear", "ours, single route"
+NOT_PEERS = (OURS, NO_PREFIX, FROZEN, LINEAR)  # how the names start of our contenders, and of those that do less
 
 GPU_ATTENTION = {
     "cuDNN": SDPBackend.CUDNN_ATTENTION,
@@ -62,10 +62,18 @@ def _frozen_layer(x: Tensor, p: Projection) -> Tensor:
     return F.linear(x, p.weight, p.bias)
 
 
+def plain_hypergrid(x: Tensor, weight: Tensor, bias: Tensor, gate: Tensor) -> Tensor:
+    """A whole weight for each sequence."""
+    blocks = weight.view(gate.shape[1], -1, gate.shape[2], weight.shape[1] // gate.shape[2])
+    return torch.baddbmm(bias, x, (blocks * gate[:, :, None, :, None]).view(-1, *weight.shape).mT)
+
+
 def plain(problem: Problem) -> Forward:
     def run(inputs: dict[str, Any]) -> list[Tensor]:
         if isinstance(problem, Lora):
             return [plain_lora(inputs["x"], p) for p in problem.projections(inputs)]
+        if isinstance(problem, Grid):
+            return [plain_hypergrid(**inputs)]
         if isinstance(problem, Attention):
             return [plain_attention(**inputs, causal=problem.causal, dropout=problem.dropout)]
         assert problem.scale is not None
@@ -96,6 +104,8 @@ def contenders(problem: Problem, device: torch.device, backend: str | None, comp
         found[FROZEN] = lambda inputs: [_frozen_layer(inputs["x"], p) for p in problem.projections(inputs)]
         if device.type == "cuda":
             found[SINGLE] = ours(replace(problem, route="single"), "triton")
+    if isinstance(problem, Grid):
+        found[LINEAR] = lambda inputs: [F.linear(inputs["x"], inputs["weight"], inputs["bias"])]
     if isinstance(problem, Attention) and device.type == "cuda":
         for name, sdpa in GPU_ATTENTION.items():
             found[f"eager, {name}"] = _on_sdpa(sdpa, plain(problem))

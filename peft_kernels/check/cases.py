@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from peft_kernels.check.problems import Attention, Lora, LowRank, Problem
+from peft_kernels.check.problems import Attention, Grid, Lora, LowRank, Problem
 
 _QKV = Lora("q, k and v", outs=(96, 40, 33), ranks=(8, 30, 16), dropouts=(0.1, 0.0, 0.3))
 _WEIGHTS = ("weight", "weight1", "weight2", "bias", "bias1", "bias2")
@@ -84,6 +84,19 @@ SMALL: tuple[Problem, ...] = (
     Lora("single route", rows=150, width=200, outs=(140,), dropouts=(0.1,), route="single"),
     Lora("single route, Conv1D, float32 update", conv1d=True, float32_update=True, route="single"),
     replace(_QKV, name="single route, q, k and v", given_base=True, route="single"),
+    Grid("plain", batch=2, length=140, width=256, out=128, grid=(4, 8)),
+    Grid("blocks of 24", batch=2, width=312, out=216, grid=(9, 13), float32_gate=True),
+    Grid("odd blocks", width=77, out=51, grid=(17, 11), bias=False),
+    Grid("one block", batch=2, width=300, out=200, grid=(1, 1)),
+    Grid("a block for each weight", width=40, out=24, grid=(24, 40)),
+    Grid("columns alone", out=140, grid=(1, 12)),
+    Grid("packed", packed=(3, 200, 0, 1, 40), float32_gate=True),
+    Grid("packed, short", packed=(0, 3, 1, 17, 0, 5, 2, 0), width=90, out=140, grid=(2, 9)),
+    Grid("short", batch=7, length=3, width=120, out=72, grid=(3, 5)),
+    Grid("decoding", batch=3, length=1, width=77, out=54, grid=(3, 7)),
+    Grid("decoding, small blocks", batch=6, length=1, grid=(20, 48)),
+    Grid("only the gate learns", frozen=("x", "weight", "bias")),
+    Grid("frozen gate", frozen=("gate",)),
 )
 
 # Many tiles and many programs, where a race would show.
@@ -96,4 +109,6 @@ LARGE: tuple[Problem, ...] = (
     LowRank("many rows, rank 512", rows=700, width=384, rank=512, activation="gelu", dropout=0.1),
     replace(_QKV, name="many rows", rows=2051, width=384, outs=(384, 128, 128), frozen=_WEIGHTS),
     Lora("many rows, single route", rows=1301, width=264, outs=(400,), dropouts=(0.1,), route="single"),
+    Grid("long", batch=3, length=715, width=792, out=408, grid=(17, 33)),
+    Grid("many sequences", packed=(3, 1, 0, 5, 2) * 20, width=512, out=256, grid=(16, 32)),
 )

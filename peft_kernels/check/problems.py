@@ -28,6 +28,10 @@ class _Random:
         return {name: tensor.requires_grad_(name not in self.frozen) for name, tensor in tensors.items()}
 
 
+def _offsets(lengths: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+
+
 @dataclass(frozen=True)
 class Attention:
     op: ClassVar[str] = "prefix_attention"
@@ -98,7 +102,7 @@ class Attention:
             inputs |= random.leaves(position_bias=random.normal(*(n if a in self.bias else 1 for a, n in axes.items())))
         for name, lengths in (("cu_seqlens", self.packed), ("cu_seqlens_k", self.packed_keys)):
             if lengths is not None:
-                inputs[name] = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+                inputs[name] = _offsets(lengths, device)
         return inputs
 
     def run(self, inputs: Inputs, backend: str | None) -> dict[str, Tensor]:
@@ -198,4 +202,39 @@ class Lora:
         return {f"out{end}": out for end, out in zip(self.endings, outs, strict=True)}
 
 
-Problem = Attention | LowRank | Lora
+@dataclass(frozen=True)
+class Grid:
+    op: ClassVar[str] = "hypergrid_linear"
+
+    name: str
+    batch: int = 3
+    length: int = 37
+    width: int = 96
+    out: int = 80
+    grid: tuple[int, int] = (5, 6)
+    bias: bool = True
+    packed: tuple[int, ...] | None = None  # the sequences' lengths; batch and length follow from them
+    float32_gate: bool = False
+    frozen: tuple[str, ...] = ()
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.packed) if self.packed else self.batch * self.length
+
+    def inputs(self, device: torch.device, dtype: torch.dtype) -> Inputs:
+        random = _Random(device, dtype, self.frozen)
+        sequences = len(self.packed) if self.packed else self.batch
+        inputs = random.leaves(
+            x=random.normal(*(1, self.tokens) if self.packed else (self.batch, self.length), self.width),
+            weight=random.normal(self.out, self.width, std=self.width**-0.5),
+            gate=1 + random.normal(sequences, *self.grid, std=0.5, dtype=torch.float32 if self.float32_gate else dtype),
+            **{"bias": random.normal(self.out, std=0.5)} if self.bias else {},
+        )
+        return inputs | ({"cu_seqlens": _offsets(self.packed, device)} if self.packed else {})
+
+    def run(self, inputs: Inputs, backend: str | None) -> dict[str, Tensor]:
+        arguments: dict[str, Any] = {"bias": None}
+        return {"out": ops.hypergrid_linear(**arguments | inputs, backend=backend)}
+
+
+Problem = Attention | LowRank | Lora | Grid

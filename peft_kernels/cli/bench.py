@@ -76,6 +76,11 @@ def run_ops(args: argparse.Namespace) -> int:
     machine = common.describe_machine(args.device, backend) | {"dtype": str(dtype).removeprefix("torch.")}
     header = ["forward and backward", "ours", "eager", "compiled", "limit", "speed-up", "target", "saved", "peak"]
     common.print_table(machine, header, map(_row, report["results"]))
+    for result in report["results"]:
+        if (ratio := result["over_linear"]) is not None:
+            most = result["most_over_linear"]
+            verdict = "" if most is None else f"; target: at most {most:g}×" + ("" if ratio <= most else ", missed")
+            print(f"{result['name']}: {ratio:.2f}× a plain linear layer's time{verdict}")
     print(f"Median milliseconds of {args.rounds} rounds. Memory is in MiB, ours / the fastest peer's.")
     ceilings = report["ceilings"]
     print(f"Ceilings: {ceilings['flops'] / 1e9:,.0f} GFLOP/s, {ceilings['bandwidth'] / 1e9:,.0f} GB/s.")

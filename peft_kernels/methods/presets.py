@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import KW_ONLY, dataclass
 
 from peft_kernels.methods.delta import Delta
+from peft_kernels.methods.hypergrid import HyperGrid
 from peft_kernels.nn.adapter import Scale
 from peft_kernels.ops.arguments import check_count
 
@@ -17,7 +18,7 @@ class Preset(ABC):
         _ = self.deltas  # a bad value fails where it was written
 
 
-Method = Delta | Preset
+Method = Delta | Preset | HyperGrid
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Reading a model through its family's entry."""
 
+import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from transformers import PreTrainedModel
 from peft_kernels.models.families import FAMILIES, Stack, SubLayer
 
 
-def _at(module: nn.Module, path: str) -> nn.Module | None:
+def find_module(module: nn.Module, path: str) -> nn.Module | None:
     try:
         return module.get_submodule(path)
     except AttributeError:
@@ -20,6 +21,18 @@ class FoundStack(NamedTuple):
     model_type: str
     module: nn.Module
     sublayers: list[tuple[nn.Module, SubLayer]]  # each one that the model has, with its layer
+    entry: Stack
+
+    @property
+    def layers(self) -> dict[nn.Module, list[SubLayer]]:
+        layers: dict[nn.Module, list[SubLayer]] = {}
+        for layer, sublayer in self.sublayers:
+            layers.setdefault(layer, []).append(sublayer)
+        return layers
+
+    @property
+    def is_causal(self) -> bool:
+        return any(getattr(attention, "is_causal", False) for attention, _ in self.modules("self"))
 
     @property
     def is_adapted(self) -> bool:
@@ -30,11 +43,11 @@ class FoundStack(NamedTuple):
 
 
 def _found(model_type: str, module: nn.Module | None, stack: Stack) -> FoundStack | None:
-    layers = None if module is None else _at(module, stack.layers)
+    layers = None if module is None else find_module(module, stack.layers)
     if module is None or layers is None:
         return None
-    sublayers = [(layer, s) for layer in layers.children() for s in stack.sublayers if _at(layer, s.path) is not None]
-    return FoundStack(model_type, module, sublayers)
+    sublayers = [(layer, s) for layer in layers.children() for s in stack.sublayers if find_module(layer, s.path) is not None]
+    return FoundStack(model_type, module, sublayers, stack)
 
 
 def find_stacks(model: nn.Module) -> list[FoundStack]:
@@ -43,7 +56,7 @@ def find_stacks(model: nn.Module) -> list[FoundStack]:
     for part in model.modules():
         if isinstance(part, PreTrainedModel) and part not in stacks and (name := part.config.model_type) in FAMILIES:
             entries = FAMILIES[name].stacks
-            found = [_found(name, _at(part.base_model, entry.path), entry) for entry in entries]
+            found = [_found(name, find_module(part.base_model, entry.path), entry) for entry in entries]
             if not any(found):  # an encoder or a decoder, taken out of its model
                 found = [_found(name, part, entries[-1])]
             stacks |= {stack.module: stack for stack in found if stack and stack.sublayers}
@@ -76,18 +89,27 @@ class Anatomy:
                 f"the families that adapt supports are {', '.join(supported)}"
             )
         self.model, self.family = model, FAMILIES[model.config.model_type]
-        name, entry = model.config.model_type, self.family.stacks[0]
-        found = _found(name, _at(model.base_model, entry.path), entry)
-        if found is None:
-            raise ValueError(f"the base model of {type(model).__name__} has no {entry.path}.{entry.layers}")
-        _, self.stack, self.sublayers = found
+        self.stacks = [stack for stack in find_stacks(model) if stack.model_type == model.config.model_type]
+        if not self.stacks:
+            raise ValueError(next(iter(misplaced(model, self.stacks).values())))
 
     def kv_shape(self, attention: nn.Module) -> tuple[int, int]:
-        return getattr(attention, str(self.family.kv_heads)), getattr(attention, str(self.family.head_size))
+        return operator.attrgetter(str(self.family.kv_heads), str(self.family.head_size))(attention)
 
     def task_head(self) -> list[nn.Module]:
         """The modules with parameters of their own that belong neither to the base model nor to the LM head."""
-        modules = dict(self.model.named_modules())
-        frozen = [self.model.base_model, *([modules[self.family.lm_head]] if self.family.lm_head in modules else [])]
-        frozen_ids = {id(parameter) for module in frozen for parameter in module.parameters()}
-        return [m for m in modules.values() if any(id(p) not in frozen_ids for p in m.parameters(recurse=False))]
+
+        def parameters_at(*paths: str) -> set[nn.Parameter]:
+            return {p for path in paths if (m := find_module(self.model, path)) is not None for p in m.parameters()}
+
+        frozen = set(self.model.base_model.parameters()) | parameters_at(*self.family.lm_head)
+        frozen -= parameters_at(*self.family.task_heads)
+        return [m for m in self.model.modules() if not frozen.issuperset(m.parameters(recurse=False))]
+
+
+def adapted_parts(model: nn.Module) -> list[Anatomy]:
+    """The outermost transformers models in `model` that have been adapted."""
+    known = isinstance(model, PreTrainedModel) and model.config.model_type in FAMILIES
+    if known and any(stack.is_adapted for stack in find_stacks(model)):
+        return [Anatomy(model)]
+    return [part for child in model.children() for part in adapted_parts(child)]

@@ -6,7 +6,8 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 
 from peft_kernels import ops
-from peft_kernels.models.call_state import KEYWORD
+from peft_kernels.models.call_state import KEYWORD, frame
+from peft_kernels.models.stand_in import collects_weights
 
 IMPLEMENTATION = "peft_kernels"
 
@@ -23,9 +24,9 @@ def fused_attention(
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """k and v have been through the cache already, so the prefix never enters it."""
-    if kwargs.get("output_attentions", module.config.output_attentions):
+    if kwargs.get("output_attentions", module.config.output_attentions) or collects_weights():
         raise ValueError("output_attentions is set, but fused attention never builds the matrix of weights")
-    state, slot = kwargs.get(KEYWORD), getattr(module, "prefix_slot", None)
+    state, slot = kwargs.get(KEYWORD) or frame.state, getattr(module, "prefix_slot", None)
     prefix_k = prefix_v = None
     if slot is not None:
         if state is None:
@@ -44,9 +45,11 @@ def fused_attention(
         scale=scaling,
         dropout=dropout,
         gated=slot is None or slot.gated,
+        softcap=None if getattr(module, "ignores_softcap", False) else kwargs.get("softcap"),  # as SDPA does
+        position_bias=kwargs.get("position_bias"),
         backend=None if state is None else state.backend,
     )
-    return out.transpose(1, 2), None
+    return out.transpose(1, 2).contiguous(), None
 
 
 def fused_mask(**call: Any) -> Tensor | None:

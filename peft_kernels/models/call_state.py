@@ -3,10 +3,12 @@
 A hook on the stack makes the state once, and adds it to the keyword arguments that transformers hands down
 to the attention function. Checkpointing keeps a layer's keyword arguments, so a replay meets its own pass's
 state even after other passes, and no module holds any. `Replay` mends the two things that this leaves.
+An FFN gets no keyword arguments, so while a layer runs, its state is also in this thread's `frame`.
 """
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from peft_kernels.backends.choice import requested_backend, use_backend
+from peft_kernels.models.gating import Gating
 from peft_kernels.models.stand_in import replay_keywords
 from peft_kernels.nn.prefix import KeysAndValues
 
@@ -33,6 +36,21 @@ class CallState(NamedTuple):
     backend: str  # as requested when the pass began
     prefixes: dict[str, dict[int, KeysAndValues]]  # by kind of attention, then layer
     cache: Any = None  # in which peft handed over its prefixes
+    gating: Gating | None = None
+
+
+class _Frame(threading.local):
+    """The layer that is running. It is empty between layers."""
+
+    def __init__(self) -> None:
+        self.open(None, None)
+
+    def open(self, layer: nn.Module | None, state: CallState | None) -> None:
+        self.layer, self.state = layer, state
+        self.ffn_input: Tensor | None = None
+
+
+frame = _Frame()
 
 
 class Replay:
@@ -51,13 +69,21 @@ class Replay:
         slots: list[Any] = [m.prefix_slot for m in self.layer.modules() if hasattr(m, "prefix_slot")] if state else []
         slots = [slot for slot in slots if slot.layer in state.prefixes.get(slot.kind, ())]
         backend, count, keywords = requested_backend(), len(args), replay_keywords(self.layer)
+        framed = hasattr(self.layer, "opens_frame")
+        gating = state.gating._replace(made=None) if state and state.gating else None  # no cache is filled
 
         def run(*values: Tensor) -> Any:
             tensors = iter(values[count:])
             prefixes = {slot.kind: {slot.layer: (next(tensors), next(tensors))} for slot in slots}
-            own_state = {KEYWORD: CallState(state.backend, prefixes, state.cache)} if state else {}
-            with contextlib.nullcontext() if torch.compiler.is_compiling() else use_backend(backend):
-                return function(*values[:count], **own_state, **keywords)
+            own_state = {KEYWORD: CallState(state.backend, prefixes, state.cache, gating)} if state else {}
+            if framed:
+                frame.open(self.layer, own_state.get(KEYWORD))
+            try:
+                with contextlib.nullcontext() if torch.compiler.is_compiling() else use_backend(backend):
+                    return function(*values[:count], **own_state, **keywords)
+            finally:
+                if framed:
+                    frame.open(None, None)
 
         own = [tensor for slot in slots for tensor in state.prefixes[slot.kind][slot.layer]]
         trains = any(parameter.requires_grad for parameter in self.layer.parameters())

@@ -4,13 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel
 
 from peft_kernels.models import layer_reports
-from peft_kernels.models.anatomy import Anatomy, find_stacks
+from peft_kernels.models.anatomy import adapted_parts, find_stacks
 from peft_kernels.models.fusing import check_module
 from peft_kernels.models.layer_reports import Layer
-from peft_kernels.nn import Adapter, PrefixNetwork
+from peft_kernels.nn import Adapter, HyperGate, PrefixNetwork
 
 
 @dataclass(frozen=True, repr=False)
@@ -61,18 +60,16 @@ def explain(model: nn.Module) -> Explanation:
     check_module(model)
     paths = {module: path for path, module in model.named_modules()}
     stacks = find_stacks(model)
-    adapted = [stack for stack in stacks if stack.is_adapted]
-    owners = [module for module in paths if isinstance(module, PreTrainedModel)]
     layers = layer_reports.of_fusing(model, stacks, paths)
     names = layer_reports.active_names(model)
     adapter, head = _peft_counts(model)
     base = _count(model) - adapter - head
-    for stack in adapted:
-        anatomy = Anatomy(next(m for m in owners if stack.module in m.base_model.children()))
-        adaptation: Any = stack.module.adaptation
-        layers += layer_reports.of_adapting(anatomy, adaptation, paths)
+    for anatomy in adapted_parts(model):
+        for stack in anatomy.stacks:
+            layers += layer_reports.of_adapting(anatomy, stack, paths)
+        adaptation: Any = anatomy.stacks[0].module.adaptation
         names.append(adaptation.name)
-        added = [module for module in stack.module.modules() if isinstance(module, (Adapter, PrefixNetwork))]
+        added = [m for m in anatomy.model.modules() if isinstance(m, (Adapter, HyperGate, PrefixNetwork))]
         own_head = sum(_count(module, recurse=False) for module in anatomy.task_head())
         adapter += sum(m.length * m.features if isinstance(m, PrefixNetwork) else _count(m) for m in added)
         head, base = head + own_head, base - own_head - sum(map(_count, added))

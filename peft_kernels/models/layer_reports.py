@@ -15,9 +15,9 @@ from peft_kernels.models.anatomy import Anatomy, FoundStack, misplaced
 from peft_kernels.models.attention import IMPLEMENTATION
 from peft_kernels.models.families import FAMILIES
 from peft_kernels.models.fusing import attention_obstacle, peft_models, takes_peft_prefix
-from peft_kernels.models.hooks import Adaptation
 from peft_kernels.models.stand_in import ORIGINALS, VENDOR_ON_GPU, original_of
 from peft_kernels.ops.arguments import product_dtype
+from peft_kernels.ops.hypergrid_linear.api import kernel_limit as grid_limit
 from peft_kernels.ops.low_rank.api import kernel_limit as rank_limit
 from peft_kernels.ops.prefix_attention.api import kernel_limit as head_size_limit
 
@@ -50,9 +50,10 @@ def _backend(layer: nn.Module, limit: str | None, own: str = "reference") -> tup
     return chosen.backend, "asked for by name" if chosen.backend == "reference" else None
 
 
-def of_adapting(anatomy: Anatomy, adaptation: Adaptation, paths: Paths) -> Iterator[Layer]:
+def of_adapting(anatomy: Anatomy, stack: FoundStack, paths: Paths) -> Iterator[Layer]:
+    adaptation: Any = stack.module.adaptation
     prefix = next((str(delta) for delta in adaptation.deltas if delta.form == "prefix"), "attention")
-    for layer, sublayer in anatomy.sublayers:
+    for layer, sublayer in stack.sublayers:
         if sublayer.site == "attention":
             attention: Any = layer.get_submodule(sublayer.path)
             implementation = attention.config._attn_implementation
@@ -60,10 +61,14 @@ def of_adapting(anatomy: Anatomy, adaptation: Adaptation, paths: Paths) -> Itera
                 yield Layer(paths[attention], prefix, *_backend(layer, head_size_limit(anatomy.kv_shape(attention)[1])))
             else:
                 yield Layer(paths[attention], prefix, "none", f"the attention implementation is {implementation!r}")
+        elif adaptation.grid is not None:
+            linear: Any = layer.get_submodule(str(sublayer.output))
+            yield Layer(paths[linear], str(adaptation.grid), *_backend(layer, grid_limit(max(linear.weight.shape))))
         for delta in adaptation.deltas:
             if delta.site == sublayer.site:
                 limit = rank_limit(delta.rank, anatomy.model.config.hidden_size)
-                yield Layer(paths[layer.get_submodule(str(sublayer.join))], str(delta), *_backend(layer, limit))
+                host = layer.get_submodule(sublayer.host_path("parallel"))
+                yield Layer(paths[host], str(delta), *_backend(layer, limit))
 
 
 def tuner_layers(model: nn.Module) -> list[Any]:

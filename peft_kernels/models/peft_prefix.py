@@ -14,9 +14,8 @@ import torch
 
 from peft_kernels.backends.choice import requested_backend
 from peft_kernels.models.call_state import KEYWORD, CallState
+from peft_kernels.models.gating import CACHE_NAMES
 from peft_kernels.models.stand_in import ORIGINALS, PREFIX_KEYWORD
-
-_CACHE_NAMES = ("cache", "past_key_values")  # before transformers 5.24, the second
 
 
 def has_prefix(model: Any) -> bool:
@@ -25,7 +24,7 @@ def has_prefix(model: Any) -> bool:
 
 
 def cache_name(attention: Any) -> str | None:
-    return next((name for name in _CACHE_NAMES if name in inspect.signature(attention.forward).parameters), None)
+    return next((name for name in CACHE_NAMES if name in inspect.signature(attention.forward).parameters), None)
 
 
 def _own_keys(cache: Any) -> Any:
@@ -54,7 +53,7 @@ def replicate(model: Any) -> Any:
 
 
 def begin_pass(stack: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
-    cache = _own_keys(next((kwargs[name] for name in _CACHE_NAMES if kwargs.get(name) is not None), None))
+    cache = _own_keys(next((kwargs[name] for name in CACHE_NAMES if kwargs.get(name) is not None), None))
     if not hasattr(cache, "shared_prefix"):
         return None
     if cache.shared_prefix is None:

@@ -16,9 +16,9 @@ from transformers.utils.output_capturing import _active_collector
 
 from peft_kernels import ops
 from peft_kernels.backends import choice
+from peft_kernels.models.sequences import visible
 from peft_kernels.ops.arguments import product_dtype
 from peft_kernels.ops.prefix_attention.api import kernel_limit
-from peft_kernels.ops.prefix_attention.call import HIDDEN
 
 STAND_INS = {"sdpa": "peft_kernels_sdpa", "eager": "peft_kernels_eager"}
 ORIGINALS = {ours: original for original, ours in STAND_INS.items()}
@@ -48,7 +48,7 @@ def _has_kernel(q: Tensor, dropout: float) -> bool:
     return requested != "auto" or choice.backend_for(requested, q.device, dtype, kernel_limit(q.shape[3])) == "cpu"
 
 
-def _collects_weights() -> bool:
+def collects_weights() -> bool:
     """GPT-2 does not hand `output_attentions` down, so what transformers is collecting is looked at too."""
     return any("attentions" in key for key in _active_collector.get() or ())
 
@@ -56,7 +56,7 @@ def _collects_weights() -> bool:
 def replay_keywords(layer: nn.Module) -> dict[str, bool]:
     """Nothing is being collected when checkpointing replays a layer, which must still take the same path."""
     configs = (getattr(module, "config", None) for module in layer.modules())
-    wanted = _collects_weights() and any(
+    wanted = collects_weights() and any(
         getattr(c, "_attn_implementation", None) == STAND_INS["eager"] for c in configs
     )
     return {_WEIGHTS_KEYWORD: True} if wanted else {}
@@ -66,10 +66,6 @@ def _is_watched(module: nn.Module) -> bool:
     """A user's hook on an eager attention is there, as a rule, to read its weights."""
     owners = (getattr(hook, "__module__", None) or "" for hook in module._forward_hooks.values())
     return any(not owner.startswith(("peft_kernels.", "transformers.", "torch.")) for owner in owners)
-
-
-def _visible(mask: Tensor) -> Tensor:
-    return mask if mask.dtype == torch.bool else mask > HIDDEN
 
 
 def _same_numbers(original: str, mask: Tensor | None, options: dict[str, Any]) -> bool:
@@ -83,7 +79,7 @@ def _same_numbers(original: str, mask: Tensor | None, options: dict[str, Any]) -
         return False
     # Where a mask is added to the scores, a query that sees nothing (left padding) gets the mean of all values
     # and not our zeros. The loss reads such a position if the first real token has a label.
-    return bool(_visible(mask.amax(-1)).all())
+    return bool(visible(mask.amax(-1)).all())
 
 
 def _sees_whole_prefix(mask: Tensor | None, length: int, causal: bool) -> bool:
@@ -103,7 +99,7 @@ def _attention(
     ours = ours and _same_numbers(original, mask, options) and not (causal and k.shape[2] < q.shape[2])
     if ours and original == "eager":  # sdpa gives no weights either
         asked = options.get("output_attentions") or options.get(_WEIGHTS_KEYWORD)
-        ours = not (asked or _collects_weights() or _is_watched(module))
+        ours = not (asked or collects_weights() or _is_watched(module))
 
     if prefix is not None and ours and _sees_whole_prefix(mask, prefix[0].shape[2], causal):
         mask = None if mask is None else mask[..., prefix[0].shape[2] :]

@@ -1,6 +1,7 @@
 """Modules that own parameters and call the ops. They work alone, in any PyTorch model."""
 
 from peft_kernels.nn.adapter import Adapter
+from peft_kernels.nn.hypergrid import HyperGate
 from peft_kernels.nn.prefix import PrefixAttention, PrefixNetwork
 
-__all__ = ["Adapter", "PrefixAttention", "PrefixNetwork"]
+__all__ = ["Adapter", "HyperGate", "PrefixAttention", "PrefixNetwork"]

@@ -53,7 +53,7 @@ FAMILIES = {  # the first word is the model type
     "gpt2": (
         *CAUSAL,
         _TEXT
-        | {"n_embd": 32, "n_head": 4, "n_layer": 2, "initializer_range": 0.2}
+        | {"n_embd": 32, "n_head": 4, "n_layer": 2, "n_inner": 48, "initializer_range": 0.2}
         | dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0),
     ),
     "llama": (*CAUSAL, _LLAMA),

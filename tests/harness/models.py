@@ -64,7 +64,7 @@ def by_hand(base, input_ids, attention_mask, scale=2.0):
         return F.linear(x, weights[f"{path}.weight"], weights[f"{path}.bias"])
 
     def adapter(x, host, factor=1.0):
-        path = f"{host}.adapters.default"
+        path = f"{host}.default"
         if f"{path}.down" not in weights:
             return 0
         hidden = F.relu(F.linear(x, weights[f"{path}.down"], weights[f"{path}.down_bias"]))
@@ -74,7 +74,7 @@ def by_hand(base, input_ids, attention_mask, scale=2.0):
 
     def join(x, inner, path):
         h = linear(inner, f"{path}.dense")
-        total = x + h + adapter(x, path, scale) + adapter(h, f"{path}.dropout")
+        total = x + h + adapter(x, f"{path}.parallel", scale) + adapter(h, f"{path}.dropout.sequential")
         return F.layer_norm(total, [32], weights[f"{path}.LayerNorm.weight"], weights[f"{path}.LayerNorm.bias"], 1e-12)
 
     network = "encoder.prefixes.self.default"

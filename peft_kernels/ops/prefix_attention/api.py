@@ -9,7 +9,7 @@ from peft_kernels.backends import choice, rng
 from peft_kernels.ops.arguments import FLOATS, check_count, check_number, check_rate, check_shape, check_tensor, operand
 from peft_kernels.ops.prefix_attention import library, reference
 from peft_kernels.ops.prefix_attention.call import MAX_HEAD_SIZE, Call
-from peft_kernels.ops.prefix_attention.packing import checked_offsets
+from peft_kernels.ops.packing import checked_offsets
 
 
 def kernel_limit(head_size: int) -> str | None:
@@ -47,6 +47,21 @@ def _score_term(name: str, term: Tensor | None, q: Tensor, keys: int, dtypes: tu
     if term.dtype == torch.float64 and q.dtype != torch.float64:
         term = term.float()
     return term.view(shape) if term.dim() < 4 else term
+
+
+def _both_offsets(cu_seqlens: Tensor, cu_seqlens_k: Tensor | None, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+    """Of the queries and of the keys."""
+    if q.shape[0] != 1:
+        raise ValueError(f"cu_seqlens describes sequences packed into one row, but q has a batch of {q.shape[0]}")
+    if cu_seqlens_k is None and q.shape[2] != k.shape[2]:
+        raise ValueError(f"there are {q.shape[2]} queries and {k.shape[2]} keys, so cu_seqlens_k is needed too")
+    of_queries = checked_offsets("cu_seqlens", cu_seqlens, q.device, q.shape[2])
+    if cu_seqlens_k is None:
+        return of_queries, of_queries
+    of_keys = checked_offsets("cu_seqlens_k", cu_seqlens_k, q.device, k.shape[2])
+    if of_keys.shape != of_queries.shape:
+        raise ValueError(f"cu_seqlens_k has shape {list(of_keys.shape)}; for N sequences it must be [N + 1]")
+    return of_queries, of_keys
 
 
 @overload
@@ -124,7 +139,7 @@ def prefix_attention(  # type: ignore[misc]
 
     sequences = batch
     if cu_seqlens is not None:
-        cu_seqlens, cu_seqlens_k = checked_offsets(cu_seqlens, cu_seqlens_k, q, k)
+        cu_seqlens, cu_seqlens_k = _both_offsets(cu_seqlens, cu_seqlens_k, q, k)
         sequences = cu_seqlens.shape[0] - 1
     elif cu_seqlens_k is not None:
         raise ValueError("cu_seqlens_k is given without cu_seqlens, the offsets of the queries")

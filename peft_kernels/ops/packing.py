@@ -28,18 +28,11 @@ def check_values(name: str, offsets: Tensor, total: int) -> None:
         _passed[offsets] = state
 
 
-def checked_offsets(cu_seqlens: Tensor, cu_seqlens_k: Tensor | None, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-    """The offsets of the queries and of the keys, as dense int32."""
-    if q.shape[0] != 1:
-        raise ValueError(f"cu_seqlens describes sequences packed into one row, but q has a batch of {q.shape[0]}")
-    if cu_seqlens_k is None:
-        if q.shape[2] != k.shape[2]:
-            raise ValueError(f"there are {q.shape[2]} queries and {k.shape[2]} keys, so cu_seqlens_k is needed too")
-        cu_seqlens_k = cu_seqlens
-    for name, offsets, total in (("cu_seqlens", cu_seqlens, q.shape[2]), ("cu_seqlens_k", cu_seqlens_k, k.shape[2])):
-        check_tensor(name, offsets, q.device, (torch.int32, torch.int64))
-        if offsets.dim() != 1 or offsets.shape[0] < 2 or offsets.shape != cu_seqlens.shape:
-            raise ValueError(f"{name} has shape {list(offsets.shape)}; for N sequences it must be [N + 1]")
-        if not torch.compiler.is_compiling():
-            check_values(name, offsets, total)
-    return cu_seqlens.int().contiguous(), cu_seqlens_k.int().contiguous()
+def checked_offsets(name: str, offsets: Tensor, device: torch.device, total: int) -> Tensor:
+    """The offsets as dense int32."""
+    check_tensor(name, offsets, device, (torch.int32, torch.int64))
+    if offsets.dim() != 1 or offsets.shape[0] < 2:
+        raise ValueError(f"{name} has shape {list(offsets.shape)}; for N sequences it must be [N + 1]")
+    if not torch.compiler.is_compiling():
+        check_values(name, offsets, total)
+    return offsets.int().contiguous()

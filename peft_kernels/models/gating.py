@@ -1,0 +1,145 @@
+"""HyperGrid in a model: what a pass knows of its sequences, each layer's gate, and a decoder's gates in its cache."""
+
+import operator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, DynamicLayer
+
+from peft_kernels.methods import HyperGrid
+from peft_kernels.models import sequences
+from peft_kernels.models.sequences import Sequences
+from peft_kernels.ops.arguments import check_shape, check_tensor
+
+TASK_IDS = "task_ids"
+CACHE_NAMES = ("cache", "past_key_values")  # before transformers 5.24, the second
+
+
+class Gating(NamedTuple):
+    """Part of a pass's state."""
+
+    sequences: Sequences
+    task_ids: Tensor | None = None
+    kept: Tensor | None = None  # [B, layers, rows, cols], from the cache
+    made: dict[int, Tensor] | None = None  # by layer: the gates for the cache, as the layers make them
+
+
+class KeptGates(DynamicLayer):
+    """One more layer of the cross-attention cache, whose keys are the gates.
+
+    The cache thereby reorders, repeats, selects and copies them with its rows.
+    """
+
+    def __init__(self, gates: Tensor) -> None:
+        super().__init__()
+        self.update(gates, gates)
+
+    def reset(self) -> None:
+        self.keys, self.values, self.is_initialized = None, None, False
+
+
+def _cache_in(arguments: dict[str, Any]) -> Any:
+    return next((arguments[name] for name in CACHE_NAMES if arguments.get(name) is not None), None)
+
+
+def _kept_gates(cache: Any) -> Tensor | None:
+    """None where the call starts from nothing. A static cache's length is a tensor, read only at the start."""
+    if cache is None:
+        return None
+    layers = cache.cross_attention_cache.layers if hasattr(cache, "cross_attention_cache") else []
+    gates = layers[-1].keys if layers and isinstance(layers[-1], KeptGates) else None
+    length = cache.get_seq_length()
+    if gates is not None and isinstance(length, Tensor):
+        return gates
+    if length > 0 and gates is None:
+        raise RuntimeError(
+            f"the cache holds {int(length)} tokens but not HyperGrid's gates for them; go on from the "
+            "EncoderDecoderCache that this model returned, or gate by task with HyperGrid(tasks=...)"
+        )
+    return gates if length > 0 else None
+
+
+def _checked_ids(task_ids: Any, tasks: int) -> Tensor:
+    if task_ids is None:
+        raise ValueError(
+            f"this model gates by task, so the call needs {TASK_IDS}, one for each sequence; "
+            "a Trainer passes them on only with remove_unused_columns=False"
+        )
+    check_tensor(TASK_IDS, task_ids, None, (torch.int64, torch.int32))
+    check_shape(TASK_IDS, task_ids, "sequences", None)
+    valid, rule = (task_ids >= 0) & (task_ids < tasks), f"with tasks={tasks}, an id runs from 0 to {tasks - 1}"
+    if torch.compiler.is_compiling() or not task_ids.is_cpu:
+        torch._assert_async(valid.all(), rule)
+    elif not valid.all():
+        raise ValueError(f"{TASK_IDS} holds {int(task_ids[~valid][0])}; {rule}")
+    return task_ids
+
+
+def begin(grid: HyperGrid | None, causal: bool, masked: bool, arguments: dict[str, Any]) -> Gating | None:
+    """From the arguments of a stack's call, by name."""
+    if (grid is None or grid.tasks is None) and arguments.get(TASK_IDS) is not None:
+        raise ValueError(f"{TASK_IDS} is given, but the model was not adapted with HyperGrid(tasks=...)")
+    if grid is None:
+        return None
+    mask, positions = arguments.get("attention_mask") if masked else None, arguments.get("position_ids")
+    given = [arguments.get(name) for name in ("input_ids", "inputs_embeds", "hidden_states")]
+    if tokens := [tensor for tensor in given if tensor is not None]:
+        batch, length = tokens[0].shape[:2]
+    else:  # an image or a sound, which is the first argument
+        batch, length = len(next(a for a in arguments.values() if a is not None)), 1 if mask is None else mask.shape[-1]
+    if grid.tasks is not None:
+        ids = _checked_ids(arguments.get(TASK_IDS), grid.tasks)
+        return Gating(sequences.of_tasks(mask, positions, batch, length, len(ids)), ids)
+    cache = _cache_in(arguments) if causal else None
+    kept = _kept_gates(cache)
+    past = None if kept is None else cache.get_seq_length()
+    found = sequences.of_first_tokens(mask, positions, batch, length, causal, past)
+    return Gating(found, kept=kept, made={} if causal and (kept is None or mask is not None) else None)
+
+
+def keep(gating: Gating, arguments: dict[str, Any], output: Any) -> None:
+    """At the end of a decoder's pass."""
+    values = output.values() if isinstance(output, dict) else output
+    caches = [cache for cache in (_cache_in(arguments), *values) if isinstance(cache, Cache)]
+    if gating.made and caches and hasattr(caches[0], "cross_attention_cache"):
+        layers, first = caches[0].cross_attention_cache.layers, next(iter(gating.made.values()))
+        if layers and isinstance(layers[-1], KeptGates):
+            layers.pop()
+        gates = [gating.made.get(index, first).to(first.device) for index in range(max(gating.made) + 1)]
+        layers.append(KeptGates(torch.stack(gates, dim=1)))
+
+
+class GateSlot(NamedTuple):
+    """The gated matrix holds this as `gate_slot`."""
+
+    layer: int
+    inputs: tuple[str, ...]  # from the layer, as is the next
+    activation: str
+
+    def activations(self, layer: Any, x: Tensor) -> Tensor:
+        first, *others = (layer.get_submodule(path) for path in self.inputs)
+        h = operator.attrgetter(self.activation)(layer)(first(x))
+        return h * others[0](x) if others else h
+
+
+def gate_of(network: Any, slot: GateSlot, gating: Gating, layer: Any, x: Tensor, h: Tensor) -> Tensor:
+    """[N, rows, cols], for an FFN whose input is x and whose activations are h."""
+    if gating.task_ids is not None:
+        x0 = network.task_inputs(gating.task_ids.to(h.device))
+        return network(x0, slot.activations(layer, x0[None].to(x.dtype))[0] if network.reads_activations else None)
+    found, kept = gating.sequences, None if gating.kept is None else gating.kept[:, slot.layer].to(h.device)
+    if kept is not None and found.begun is None:
+        return kept
+    gate = network(found.at_first(x), found.at_first(h) if network.reads_activations else None)
+    if kept is not None and found.begun is not None:
+        by_row = gate.unflatten(0, (len(kept), -1))
+        gate = torch.where(found.begun.to(h.device)[:, None, None, None], kept[:, None], by_row).flatten(0, 1)
+    if gating.made is not None:
+        gating.made[slot.layer] = gate if found.last is None else gate[found.last.to(h.device)]
+    return gate
+
+
+def accept_task_ids(model: Any, arguments: dict[str, Any]) -> None:
+    """Stands in for the check by which `generate` refuses arguments that `forward` does not name."""
+    type(model)._validate_model_kwargs(model, {name: value for name, value in arguments.items() if name != TASK_IDS})

@@ -1,0 +1,86 @@
+"""Where the sequences of a batch begin, read from what the model was called with."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from peft_kernels.ops.prefix_attention.call import HIDDEN
+
+
+class Sequences(NamedTuple):
+    """N sequences that cover a batch's B × S tokens. By default each row is one, and begins at its first column."""
+
+    first: Tensor | None = None  # [N]: each one's first real token, counted through the whole batch
+    offsets: Tensor | None = None  # [N + 1], where they are not the rows
+    last: Tensor | None = None  # [B]: each row's last sequence, where they are not the rows
+    begun: Tensor | None = None  # [B]: whether a real token of the row lies in the cache; None without a mask
+
+    def at_first(self, states: Tensor) -> Tensor:
+        return states[:, 0] if self.first is None else states.flatten(0, 1)[self.first.to(states.device)]
+
+
+def visible(mask: Tensor) -> Tensor:
+    """Of a 4-D mask, bool or additive."""
+    return mask > HIDDEN if mask.is_floating_point() else mask.bool()
+
+
+def _check_mask(mask: Any) -> None:
+    if mask is not None and not (isinstance(mask, Tensor) and mask.dim() in (2, 4)):
+        kind = f"has shape {list(mask.shape)}" if isinstance(mask, Tensor) else f"is a {type(mask).__name__}"
+        raise ValueError(f"attention_mask {kind}; HyperGrid finds the sequences in a 2-D or a 4-D tensor")
+
+
+def _packed_starts(mask: Tensor | None, positions: Tensor | None, batch: int, length: int) -> Tensor | None:
+    """[B, S], true at each sequence's first real token; None unless some row holds several."""
+    if length == 1:
+        return None
+    if mask is None and positions is not None:  # transformers' rule
+        starts = F.pad(positions.diff(dim=-1) != 1, (1, 0), value=True)
+    elif mask is not None and mask.dim() == 4 and mask.shape[2] > 1:  # a first token sees itself and nothing earlier
+        sees = visible(mask[:, 0, :, :length])
+        starts = sees.diagonal(dim1=1, dim2=2) & ~sees.tril(-1).any(-1)
+    else:
+        return None
+    return starts.expand(batch, length) if bool((starts.sum(-1) > 1).any()) else None
+
+
+def _cut_at(starts: Tensor) -> Sequences:
+    first = starts.flatten().nonzero()[:, 0]
+    return Sequences(first, F.pad(first, (0, 1), value=starts.numel()).int(), starts.sum(-1).cumsum(0) - 1)
+
+
+def of_tasks(mask: Any, positions: Tensor | None, batch: int, length: int, count: int) -> Sequences:
+    """For `count` task ids: one for each row, or for each packed sequence."""
+    if count == batch:
+        return Sequences()
+    _check_mask(mask)
+    found = "rows", batch
+    if (starts := _packed_starts(mask, positions, batch, length)) is not None:
+        starts = starts & (starts.cumsum(-1) > 1)  # padding on the left goes with the row's first sequence
+        sequences = _cut_at(F.pad(starts[:, 1:], (1, 0), value=True))
+        found = "packed sequences", int(starts.sum()) + batch
+        if found[1] == count:
+            return sequences
+    raise ValueError(f"task_ids has {count} entries, but the batch has {found[1]} {found[0]}")
+
+
+def of_first_tokens(
+    mask: Any, positions: Tensor | None, batch: int, length: int, causal: bool, past: Tensor | int | None
+) -> Sequences:
+    """`past` counts the tokens in the cache, where the call goes on from one."""
+    _check_mask(mask)
+    if past is None and (starts := _packed_starts(mask, positions, batch, length)) is not None:
+        return _cut_at(F.pad(starts[:, 1:], (1, 0), value=True))
+    if mask is None:
+        return Sequences()
+    real = (mask.bool() if mask.dim() == 2 else visible(mask[:, 0]).any(1)).expand(batch, -1)
+    column = real.byte().argmax(-1) - (0 if past is None else past)
+    begun, rows = real.any(-1) & (column < 0), torch.arange(batch, device=mask.device)
+    first = rows * length + column.clamp(0, length - 1)
+    if not causal or length == 1:
+        return Sequences(first, begun=begun)
+    # Padding on the left is a sequence of its own, so that not even it depends on a later token.
+    first = torch.stack([rows * length, first], dim=1).flatten()
+    return Sequences(first, F.pad(first, (0, 1), value=batch * length).int(), 2 * rows + 1, begun)

@@ -1,0 +1,1 @@
+"""A linear layer whose weight each sequence gates, block by block."""

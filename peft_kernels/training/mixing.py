@@ -1,0 +1,66 @@
+"""Drawing the examples of several tasks into one training set."""
+
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch.utils.data import Dataset
+
+from peft_kernels.ops.arguments import check_count, check_number
+from peft_kernels.training.tasks import Encoder, Features, Task, check_tasks
+
+
+def mixing_rates(tasks: Sequence[Task], temperature: float = 1.0) -> dict[str, float]:
+    """Each task's share of the draws: its size to the power 1 / temperature. 1 is proportional; more is more even."""
+    check_tasks(tasks)
+    check_number("temperature", temperature)
+    if temperature <= 0:
+        raise ValueError(f"temperature is {temperature}; it must be positive")
+    largest = max(len(task.examples) for task in tasks)
+    weights = {task.name: (len(task.examples) / largest) ** (1 / temperature) for task in tasks}
+    return {name: weight / sum(weights.values()) for name, weight in weights.items()}
+
+
+def _shuffled_forever(count: int, generator: random.Random) -> Iterator[int]:
+    while True:
+        yield from generator.sample(range(count), count)
+
+
+class TaskMixture(Dataset[Features]):
+    """A training set in which each task has its share by `mixing_rates`. Batch its rows with `collate`.
+
+    A task repeats an example only after it has used them all.
+
+    Args:
+        model: tells which inputs are wanted. Unless it gates by task ids, the prefixes are checked.
+        size: the number of rows; by default, as many as the tasks hold together.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        tasks: Sequence[Task],
+        *,
+        temperature: float = 1.0,
+        size: int | None = None,
+        seed: int = 0,
+    ) -> None:
+        self.rates = mixing_rates(tasks, temperature)
+        size = sum(len(task.examples) for task in tasks) if size is None else size
+        check_count("size", size)
+        self._encoder = Encoder(model, tokenizer, tasks)
+        self.collate = self._encoder.collate
+        generator, share = random.Random(seed), 0.0
+        self.draws: list[tuple[int, int]] = []  # a task's id, and its example's index
+        for task_id, task in enumerate(tasks):
+            share += self.rates[task.name]
+            indices = _shuffled_forever(len(task.examples), generator)
+            self.draws += [(task_id, next(indices)) for _ in range(round(share * size) - len(self.draws))]
+        generator.shuffle(self.draws)
+
+    def __len__(self) -> int:
+        return len(self.draws)
+
+    def __getitem__(self, index: int) -> Features:
+        return self._encoder.features(*self.draws[index])
