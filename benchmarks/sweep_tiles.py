@@ -53,6 +53,10 @@ def candidates(kernel: str, problem: Problem, dtype: torch.dtype) -> list[Tile]:
         steps = [(n, stages) for n in (32, 64, 128) for stages in (2, 3, 4) if n * stages <= 384]
         tiles = [Tile(own, step, warps, stages) for own, warps in owned for step, stages in steps]
         return [t._replace(rows=t.cols, cols=t.rows) for t in tiles] if kernel == "attention_key_grad" else tiles
+    if kernel == "hypergrid_weight_grad":
+        return grid((64, 128), (64, 128), (4, 8), (2, 3, 4), (32, 64))
+    if kernel.startswith("hypergrid"):
+        return grid((128, 256), (64, 128), (4, 8), (3, 4), (32, 64))
     if kernel == "low_rank_sum_parts":
         return grid((64,), (32, 64, 128), (4, 8), (1,))
     if kernel == "low_rank_forward":

@@ -34,7 +34,9 @@ def rows_of(path: Path, cells: int, quoted: bool = True) -> list[list[str]]:
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
             quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-            rows = list(filter(any, csv.reader(file, delimiter="\t" if path.suffix == ".tsv" else ",", quoting=quoting)))
+            rows = list(
+                filter(any, csv.reader(file, delimiter="\t" if path.suffix == ".tsv" else ",", quoting=quoting))
+            )
     except (OSError, UnicodeDecodeError, csv.Error) as error:
         sys.exit(f"cannot read {path} as a UTF-8 table: {error}")
     for row in rows:

@@ -3,17 +3,17 @@
 #
 #   scripts/gpu.sh RESULTS_FOLDER [PART]...
 #
-# Tests: bfloat16 float16 float32 other models, and check. Benchmarks: prefix_attention low_rank lora_linear.
-# The default is all of those; the part "tiles" times candidate tiles. Each part is stopped before eight minutes,
-# and leaves PART.log and PART.json or .xml. Compiling takes most of the time, and "check" compiles on one core,
-# so run it after "bfloat16". DEVICE=cpu tries the script itself on a machine without a GPU. Needed: torch, triton,
-# transformers, peft, rich, pybind11, ninja, setuptools, pytest, pytest-xdist and hypothesis.
+# Tests: bfloat16 float16 float32 other models, and check. Benchmarks: prefix_attention low_rank lora_linear
+# hypergrid_linear. The default is all of those; the part "tiles" times candidate tiles. Each part is stopped before
+# eight minutes, and leaves PART.log and PART.json or .xml. Compiling takes most of the time, and "check" compiles on
+# one core, so run it after "bfloat16". DEVICE=cpu tries the script itself on a machine without a GPU. Needed: torch,
+# triton, transformers, matplotlib, peft, rich, pybind11, ninja, setuptools, pytest, pytest-xdist and hypothesis.
 set -uo pipefail
 
 [ $# -ge 1 ] || { sed -n '2,10s/^# \?//p' "$0" >&2; exit 2; }
 mkdir -p "$1" && results=$(cd "$1" && pwd) || exit 2
 shift
-[ $# -ge 1 ] || set -- bfloat16 check prefix_attention low_rank lora_linear other models float16 float32
+[ $# -ge 1 ] || set -- bfloat16 check prefix_attention low_rank lora_linear hypergrid_linear other models float16 float32
 cd "$(dirname "$0")/.." || exit 2
 python=${PYTHON:-python3} device=${DEVICE:-cuda}
 export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
@@ -38,7 +38,8 @@ run_part() {
     other) tests "not float16 and not float32" tests/ops ;;
     models) tests "not real_models" tests/models tests/fuse ;;
     check) limited -m peft_kernels check --dtype bfloat16 "${options[@]}" ;;
-    prefix_attention | low_rank | lora_linear) limited -m peft_kernels bench ops --suite $suite --filter "$part" "${options[@]}" ;;
+    prefix_attention | low_rank | lora_linear | hypergrid_linear)
+      limited -m peft_kernels bench ops --suite $suite --filter "$part" "${options[@]}" ;;
     tiles) limited benchmarks/sweep_tiles.py --json "$results/tiles.json" ;;
     *) echo "no part is called '$part'; run the script without arguments for the list" && return 2 ;;
   esac

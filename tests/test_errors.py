@@ -138,6 +138,27 @@ def test_lora_linears(change, count, message):
 
 
 @pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"x": z(5, 3072)}, r"^x has shape \[5, 3072\]; it must be \[B, S, in\]"),
+        ({"weight": z(3072, 768)}, "^weight has shape"),
+        ({"bias": z(7)}, "^bias has shape"),
+        ({"gate": z(3, 32, 128)}, "^gate has shape"),
+        ({"gate": z(2, 32, 128).half()}, "^gate has dtype torch.float16; it must be torch.float32$"),
+        ({"gate": z(2, 30, 128)}, "30 × 128 does not divide the 768 × 3072 weight; for rows.* are 16, 24, 32, 48$"),
+        ({"gate": z(2, 32, 100)}, "for cols, nearby sizes that divide 3072 are 64, 96, 128, 192$"),
+        ({"gate": z(2, 0, 128)}, "divide 768 are 1, 2$"),
+        ({"cu_seqlens": torch.tensor([0, 3, 9])}, "^cu_seqlens runs from 0 to 9"),
+        ({"cu_seqlens": torch.tensor([0, 10])}, r"^gate has shape.*\[sequences, rows, cols\] = \[1,"),
+    ],
+)
+def test_hypergrid_linear(change, message):
+    good = {"x": z(2, 5, 3072), "weight": z(768, 3072), "bias": None, "gate": z(2, 32, 128)}
+    with pytest.raises((TypeError, ValueError), match=message):
+        pk.ops.hypergrid_linear(**good | change)
+
+
+@pytest.mark.parametrize(
     ("make", "message"),
     [
         (lambda: pk.MAM(prefix_length=0), "^prefix_length is 0"),
@@ -149,6 +170,8 @@ def test_lora_linears(change, count, message):
         (lambda: pk.Delta("prefix", "sequential", "head", "gated", 4), "prefix form's insertion is 'sequential'"),
         (lambda: pk.Delta("prefix", "parallel", "head", "gated", 4, dropout=0.1), "prefix form has no such option"),
         (lambda: pk.Delta("adapter", "parallel", "ffn", "add", 4, scale=2.0), "needs composition='scaled'"),
+        (lambda: pk.HyperGrid("lg"), "^variant is 'lg'; use one of 'L2'"),
+        (lambda: pk.HyperGrid(tasks=0), "^tasks is 0"),
         (lambda: pk.nn.Adapter(8, 2, init="zeros"), "^init is 'zeros'"),
         (lambda: pk.nn.PrefixAttention(0, 8, 3), "is 0"),
     ],

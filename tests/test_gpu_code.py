@@ -12,7 +12,7 @@ from harness.judge import name_of
 
 from peft_kernels.backends import tiles
 from peft_kernels.bench.cases import GPU
-from peft_kernels.check.problems import Attention, Lora, LowRank
+from peft_kernels.check.problems import Attention, Grid, Lora, LowRank
 
 # Large products must use the architecture's best instruction; a thin one may use an older one.
 BEST = {"sm_80": "HMMA", "sm_89": "HMMA", "sm_90": "HGMMA", "sm_100": "UTCHMMA", "gfx942": "v_mfma"}
@@ -37,7 +37,7 @@ def launch(problem, target, dtype=torch.bfloat16):
 
 def shortened(problem):
     """Batch size and row count are no part of what is compiled."""
-    return replace(problem, batch=2) if isinstance(problem, Attention) else replace(problem, rows=64)
+    return replace(problem, batch=2) if isinstance(problem, (Attention, Grid)) else replace(problem, rows=64)
 
 
 SHAPES = [shortened(benchmark.problem) for benchmark in GPU]
@@ -73,6 +73,7 @@ def test_sizes_that_are_no_multiple_of_16_keep_wide_loads(problem):
         Attention("", size=256, prefix=1024),
         LowRank("", rank=1024),
         Lora("", outs=(96,) * 3, ranks=(1024,) * 3, dropouts=(0.1,) * 3, route="single"),
+        Grid("", length=300, width=77, out=51, grid=(51, 77)),
     ],
     ids=name_of,
 )
@@ -107,8 +108,9 @@ def test_every_option_at_once_compiles_to_the_same_four_kernels(target):
         (lambda n: Attention("", queries=n, size=64, prefix=30, mask="right", dropout=0.1), 16),
         (lambda n: LowRank("", rows=n, dropout=0.1), 4),
         (lambda n: Lora("", rows=n, dropouts=(0.1,)), 6),
+        (lambda n: Grid("", length=n), 8),  # short, middling and long sequences have tiles of their own
     ],
-    ids=["attention", "low_rank", "lora_linear"],
+    ids=["attention", "low_rank", "lora_linear", "hypergrid_linear"],
 )
 def test_fifty_lengths_cause_a_few_compilations(make, most):
     assert len({kernel.hash for n in range(2, 350, 7) for kernel in launch(make(n), "sm_80")}) <= most

@@ -16,7 +16,7 @@ constexpr Index SHORT = 12;                  // below this mean length, the toke
 struct Product {
   const HyperGrid& call;
   Rows a, bias, c;
-  bool turned;  // the weight is [N, K]
+  bool turned;                                   // the weight is [N, K]
   Index K, N, k_block, n_block, k_step, n_step;  // a block's edges, and the gate's strides along them
 
   Product(const HyperGrid& call, const Tensor& a, const Tensor& bias, const Tensor& c, bool turned)
@@ -128,7 +128,8 @@ void gate_tokens(const Product& p, int threads) {
           });
         });
         if (!packs) {
-          project_up(rows, width, p.K, left, rows_of(p.call.weight).from(n), weight, bias, {}, p.c.from(begin, n), sums);
+          project_up(rows, width, p.K, left, rows_of(p.call.weight).from(n), weight, bias, {}, p.c.from(begin, n),
+                     sums);
           continue;
         }
         for (Index k = 0; k < p.K; k += DEPTH)  // in steps, since one long sum would gather more rounding

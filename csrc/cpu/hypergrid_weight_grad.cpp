@@ -45,7 +45,9 @@ void hypergrid_weight_grad(const HyperGrid& a, const HyperGridGrads& g, int thre
   const Buffer other_parts(g.d_gate ? (parts - 1) * cells : 0);
   auto part = [&](Index i) { return i ? other_parts + (i - 1) * cells : g.d_gate; };
   for (Index i = 0; g.d_gate && i < parts; ++i) __builtin_memset(part(i), 0, cells * sizeof(float));
-  const auto absorb_wanted = !g.d_gate ? absorb<true, false> : g.d_weight.data ? absorb<true, true> : absorb<false, true>;
+  const auto absorb_wanted = !g.d_gate         ? absorb<true, false>
+                             : g.d_weight.data ? absorb<true, true>
+                                               : absorb<false, true>;
 
   parallel(threads, down.count() * across.count(), [&](Tasks& tasks) {
     const Index padded = round_up(across.edge(), W), most_blocks = cdiv(down.edge(), high);

@@ -17,8 +17,10 @@ class Tile(NamedTuple):
         return {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
 
 
+_ANY = 1 << 62
+
 # kernel -> architecture -> (largest width, tile) in rising order. The width is the head size or the rank;
-# for projections that share a kernel, their ranks together.
+# for projections that share a kernel, their ranks together; for HyperGrid, the sequences' mean length.
 # No tile has been timed: they are chosen by compiling, to fit shared memory and not to spill.
 # "fp32" serves float32 on every architecture, where operands take twice the room.
 _TABLE: dict[str, dict[str, list[tuple[int, Tile]]]] = {
@@ -76,6 +78,19 @@ _TABLE: dict[str, dict[str, list[tuple[int, Tile]]]] = {
         "sm_90": [(16, Tile(128, 128, 8, 3, 64)), (192, Tile(128, 64, 8, 4, 64))],
         "other": [(16, Tile(128, 128, 8, 3, 32)), (192, Tile(128, 64, 8, 3, 32))],
         "fp32": [(192, Tile(64, 64, 4, 2, 32))],
+    },
+    **{  # a tile's rows are tokens; the more of them, the less often each weight is gated
+        kernel: {
+            "sm_90": [(16, Tile(16, 64, 4, 4, 64)), (128, Tile(64, 128, 8, 4, 64)), (_ANY, Tile(256, 128, 8, 3, 64))],
+            "other": [(16, Tile(16, 64, 4, 3, 64)), (128, Tile(64, 128, 8, 3, 32)), (_ANY, Tile(128, 128, 8, 3, 32))],
+            "fp32": [(16, Tile(16, 64, 4, 2, 32)), (_ANY, Tile(64, 64, 4, 2, 32))],
+        }
+        for kernel in ("hypergrid_forward", "hypergrid_input_grad")
+    },
+    "hypergrid_weight_grad": {
+        "sm_90": [(16, Tile(128, 64, 8, 1, 16)), (_ANY, Tile(128, 128, 8, 3, 64))],
+        "other": [(16, Tile(128, 64, 8, 1, 16)), (_ANY, Tile(128, 64, 8, 3, 32))],
+        "fp32": [(_ANY, Tile(64, 64, 4, 2, 16))],
     },
     **{
         kernel: {

@@ -46,7 +46,9 @@ def _found(model_type: str, module: nn.Module | None, stack: Stack) -> FoundStac
     layers = None if module is None else find_module(module, stack.layers)
     if module is None or layers is None:
         return None
-    sublayers = [(layer, s) for layer in layers.children() for s in stack.sublayers if find_module(layer, s.path) is not None]
+    sublayers = [
+        (layer, s) for layer in layers.children() for s in stack.sublayers if find_module(layer, s.path) is not None
+    ]
     return FoundStack(model_type, module, sublayers, stack)
 
 

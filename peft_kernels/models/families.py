@@ -18,7 +18,7 @@ class SubLayer:
 
     For `adapt`, with paths from the layer:
         output: its last matrix.
-        inputs: an FFN's first matrices, of which a layer may lack some. With two, the first goes through the activation.
+        inputs: an FFN's first matrices, of which a layer may lack some. Of two, the first is activated.
         activation: an FFN's.
         join: what is called with (the inner activations, x) and adds the residual, where a module does that.
         result: what returns the sub-layer's output h, where that is not `path`.

@@ -14,6 +14,7 @@ from peft_kernels.ops.arguments import check_shape, check_tensor
 
 TASK_IDS = "task_ids"
 CACHE_NAMES = ("cache", "past_key_values")  # before transformers 5.24, the second
+_TOKENS, _SIGNALS = ("input_ids", "inputs_embeds", "hidden_states"), ("pixel_values", "input_features")
 
 
 class Gating(NamedTuple):
@@ -83,15 +84,16 @@ def begin(grid: HyperGrid | None, causal: bool, masked: bool, arguments: dict[st
     if grid is None:
         return None
     mask, positions = arguments.get("attention_mask") if masked else None, arguments.get("position_ids")
-    given = [arguments.get(name) for name in ("input_ids", "inputs_embeds", "hidden_states")]
-    if tokens := [tensor for tensor in given if tensor is not None]:
-        batch, length = tokens[0].shape[:2]
-    else:  # an image or a sound, which is the first argument
-        batch, length = len(next(a for a in arguments.values() if a is not None)), 1 if mask is None else mask.shape[-1]
+    name = next((name for name in (*_TOKENS, *_SIGNALS) if arguments.get(name) is not None), None)
+    if name is None:
+        raise ValueError(f"the call has none of {', '.join((*_TOKENS, *_SIGNALS))}")
+    batch, length = arguments[name].shape[:2]
+    if name in _SIGNALS:
+        length = 1 if mask is None else mask.shape[-1]
     if grid.tasks is not None:
         ids = _checked_ids(arguments.get(TASK_IDS), grid.tasks)
         return Gating(sequences.of_tasks(mask, positions, batch, length, len(ids)), ids)
-    cache = _cache_in(arguments) if causal else None
+    cache: Any = _cache_in(arguments) if causal else None
     kept = _kept_gates(cache)
     past = None if kept is None else cache.get_seq_length()
     found = sequences.of_first_tokens(mask, positions, batch, length, causal, past)

@@ -40,7 +40,9 @@ class Plan:
         self.anatomy, self.stack, self.name, self.width = anatomy, stack, name, anatomy.model.config.hidden_size
         parameters = tuple(inspect.signature(stack.module.forward).parameters)
         attention = f"{stack.entry.layers}.0.{stack.sublayers[0][1].path}"
-        self.adaptation = hooks.Adaptation(name, deltas, grid, parameters, attention, stack.is_causal, stack.entry.masked)
+        self.adaptation = hooks.Adaptation(
+            name, deltas, grid, parameters, attention, stack.is_causal, stack.entry.masked
+        )
         self.prefixes = nn.ModuleDict()  # by kind of attention
         self.attributes: list[tuple[nn.Module, str, Any]] = []  # to set
         self.adapted_layers: set[nn.Module] = set()

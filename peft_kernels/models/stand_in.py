@@ -56,9 +56,7 @@ def collects_weights() -> bool:
 def replay_keywords(layer: nn.Module) -> dict[str, bool]:
     """Nothing is being collected when checkpointing replays a layer, which must still take the same path."""
     configs = (getattr(module, "config", None) for module in layer.modules())
-    wanted = collects_weights() and any(
-        getattr(c, "_attn_implementation", None) == STAND_INS["eager"] for c in configs
-    )
+    wanted = collects_weights() and any(getattr(c, "_attn_implementation", None) == STAND_INS["eager"] for c in configs)
     return {_WEIGHTS_KEYWORD: True} if wanted else {}
 
 

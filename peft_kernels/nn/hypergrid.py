@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -91,13 +92,13 @@ class HyperGate(nn.Module):
         if self.reads_activations:
             check_tensor("h0", h0, x0.device, FLOATS)
 
-        def factor(state: Tensor, matrix: Tensor | None, vector: Tensor | None) -> Tensor:
-            return F.linear(state.to(matrix.dtype), matrix) if vector is None and matrix is not None else vector  # type: ignore[return-value]
+        def factor(state: Any, matrix: Tensor | None, vector: Any) -> Tensor:
+            return vector if matrix is None else F.linear(state.to(matrix.dtype), matrix)
 
         # In half precision, a multiplier near 1 would move in steps too coarse to learn by.
         mixed = autocast_dtype(x0.device) is not None
         with torch.autocast(x0.device.type, enabled=False) if mixed else contextlib.nullcontext():
-            b = factor(h0 if h0 is not None and self.reads_activations else x0, self.col_map, self.col_vector)
+            b = factor(h0 if self.reads_activations else x0, self.col_map, self.col_vector)
             if self.variant == "outgate":
                 return b[:, None].sigmoid() * (1 if self.literal else 2)
             logits = factor(x0, self.row_map, self.row_vector)[..., :, None] * b[..., None, :]

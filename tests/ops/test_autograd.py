@@ -10,21 +10,25 @@ from torch.utils.checkpoint import checkpoint
 
 import peft_kernels as pk
 from peft_kernels.backends import rng
-from peft_kernels.bench.timing import saved_for_backward
+from peft_kernels.bench import peers
+from peft_kernels.bench.ops import training_step
+from peft_kernels.bench.timing import peak_bytes, saved_for_backward
 from peft_kernels.check.compare import evaluate
-from peft_kernels.check.problems import Attention, Lora, LowRank
+from peft_kernels.check.problems import Attention, Grid, Lora, LowRank
 from peft_kernels.ops.lora_linear import library as lora_library
 from peft_kernels.ops.lora_linear.call import Call
 
 ATTENTION = Attention("", queries=20, size=16, mask="right", bias="hqk", dropout=0.2, return_gate=True)
 LOW_RANK = LowRank("", rows=20, width=32, activation="gelu", dropout=0.2)
 LORA = Lora("", rows=20, width=32, outs=(24, 16), ranks=(8, 16), dropouts=(0.2, 0.1), given_base=True)
+GRID = Grid("", batch=2, length=20, width=32, out=24, grid=(3, 4))
 PROBLEMS = [
     ATTENTION,
     replace(ATTENTION, name="ungated", gated=False),
     LOW_RANK,
     replace(LOW_RANK, name="wide", rank=72),
     LORA,
+    GRID,
 ]
 ONCE = pytest.mark.on("cpu", "gpu", "interpreter")
 
@@ -59,7 +63,8 @@ def test_each_gradient_alone_is_right_and_the_only_one_computed(target, problem,
     names = [name for name, tensor in problem.inputs(target.device, torch.float32).items() if tensor.requires_grad]
     for name in names:
         assert_passes(replace(problem, frozen=tuple(set(names) - {name})), target)
-    assert counts == [1] * len(set(names) - {"residual", "base"})  # their gradient is the incoming one
+    without_kernel = {"bias"} if isinstance(problem, Grid) else {"residual", "base"}
+    assert counts == [1] * len(set(names) - without_kernel)
 
 
 @ONCE
@@ -70,6 +75,9 @@ def test_saves_only_inputs_outputs_and_small_tensors(target, problem):
         outputs = problem.run(inputs, None)
     for tensor in (*inputs.values(), *outputs.values()):
         saved.pop(tensor.untyped_storage().data_ptr(), None)
+    if isinstance(problem, Grid):
+        assert not saved
+        return
     if isinstance(problem, Attention):
         small = inputs["q"].shape[:3].numel()
     else:
@@ -116,10 +124,10 @@ def test_each_call_draws_a_new_mask(target, problem):
 
 
 @ONCE
-@pytest.mark.parametrize("problem", [ATTENTION, LOW_RANK], ids=name_of)
+@pytest.mark.parametrize("problem", [ATTENTION, LOW_RANK, GRID], ids=name_of)
 def test_second_derivative_is_refused(target, problem):
     inputs = problem.inputs(target.device, torch.float32)
-    for name in set(inputs) - {"mask", "residual", "up_bias"}:  # no gradient depends on those
+    for name in set(inputs) - {"mask", "residual", "up_bias", "bias"}:  # no gradient depends on those
         alone = {key: tensor.detach().requires_grad_(key == name) for key, tensor in inputs.items()}
         (grad,) = torch.autograd.grad(problem.run(alone, None)["out"].sum(), alone[name], create_graph=True)
         with pytest.raises(RuntimeError, match="no second derivative"):
@@ -165,7 +173,13 @@ def test_autocast_gives_plain_pytorchs_dtypes(target, half, stream):
 
 @pytest.mark.parametrize(
     "problem",
-    [replace(ATTENTION, dropout=0.0), LOW_RANK, replace(LOW_RANK, activation="relu"), replace(LORA, given_base=False)],
+    [
+        replace(ATTENTION, dropout=0.0),
+        LOW_RANK,
+        replace(LOW_RANK, activation="relu"),
+        replace(LORA, given_base=False),
+        GRID,
+    ],
     ids=name_of,
 )
 def test_nan_reaches_its_own_row_and_no_other(target, problem):
@@ -217,6 +231,38 @@ def test_lora_opcheck(target):
 
 
 @ONCE
+@pytest.mark.parametrize("packed", [None, (5, 0, 9)])
+def test_hypergrid_opcheck(target, packed):
+    t = replace(GRID, packed=packed, float32_gate=True).inputs(target.device, torch.float32)
+    x = t["x"].detach().flatten(0, 1).requires_grad_()
+    arguments = (x, t["weight"], t["bias"], t["gate"], t.get("cu_seqlens"), target.backend)
+    torch.library.opcheck(torch.ops.peft_kernels.hypergrid_linear.default, arguments)
+
+
+@ONCE
+def test_hypergrid_under_autocast(target):
+    inputs = GRID.inputs(target.device, torch.float32)
+
+    def run(inputs, backend):
+        with torch.autocast(target.device.type, torch.bfloat16):
+            return GRID.run(inputs, backend)
+
+    ours, plain = (evaluate(run, inputs, backend, torch.bfloat16) for backend in (target.backend, "reference"))
+    assert ours["out"].dtype == torch.bfloat16
+    for name, expected in plain.items():
+        torch.testing.assert_close(ours[name], expected, rtol=0, atol=3 * 2**-7 * expected.abs().max().item())
+
+
+@pytest.mark.on("cpu", "gpu")
+def test_hypergrid_makes_no_weight_for_each_sequence(target):
+    problem = Grid("", batch=32, length=2, width=384, out=240, grid=(10, 16))
+    inputs = problem.inputs(target.device, torch.float32)
+    steps = (training_step(peers.ours(problem, backend), inputs) for backend in (target.backend, "reference"))
+    fused, plain = (peak_bytes(step, target.device) / inputs["weight"].nbytes for step in steps)
+    assert fused < 2 < problem.batch < plain
+
+
+@ONCE
 @pytest.mark.parametrize("used", ["out", "out1"])
 def test_a_projection_whose_result_goes_unused_gets_no_gradient(target, used):
     inputs = LORA.inputs(target.device, torch.float32)
@@ -239,6 +285,8 @@ def test_a_projection_whose_result_goes_unused_gets_no_gradient(target, used):
         LOW_RANK,
         LowRank("x", residual="x", scale=None),
         LORA,
+        GRID,
+        replace(GRID, name="packed", packed=(5, 9)),
     ],
     ids=name_of,
 )

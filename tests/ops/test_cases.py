@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from peft_kernels.backends import native
 from peft_kernels.check import cases
 from peft_kernels.check.compare import evaluate
-from peft_kernels.check.problems import Attention, Lora, LowRank
+from peft_kernels.check.problems import Attention, Grid, Lora, LowRank
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 NATIVE = native.instruction_sets()
@@ -106,8 +106,28 @@ def lora_problems(draw):
     )
 
 
+@st.composite
+def grid_problems(draw):
+    blocks = [draw(st.integers(1, 40) | st.sampled_from([64, 130, 200])) for _ in range(2)]
+    grid = tuple(draw(st.integers(1 + (size == 1), max(1, 200 // size))) for size in blocks)
+    lengths = st.integers(0, 5) | st.integers(0, 140)
+    return Grid(
+        "random",
+        batch=draw(st.integers(1, 3)),
+        length=draw(lengths) + 1,
+        out=blocks[0] * grid[0],
+        width=blocks[1] * grid[1],
+        grid=grid,
+        bias=draw(st.booleans()),
+        packed=draw(st.none() | st.tuples(lengths, st.integers(1, 20), lengths)),
+        frozen=tuple(draw(st.sets(st.sampled_from(["x", "weight", "gate"]), max_size=2))),
+    )
+
+
 @pytest.mark.parametrize(
-    "problems", [attention_problems(), low_rank_problems, lora_problems()], ids=["attention", "low_rank", "lora_linear"]
+    "problems",
+    [attention_problems(), low_rank_problems, lora_problems(), grid_problems()],
+    ids=["attention", "low_rank", "lora_linear", "hypergrid_linear"],
 )
 def test_random_combinations(target, problems):
     @settings(max_examples={"interpreter": 12, "gpu": 6}.get(target.name, 100))

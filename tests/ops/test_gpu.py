@@ -5,7 +5,7 @@ import torch
 from harness.judge import assert_passes, name_of
 
 from peft_kernels.check.compare import compare_run, evaluate
-from peft_kernels.check.problems import Attention, Lora, LowRank
+from peft_kernels.check.problems import Attention, Grid, Lora, LowRank
 
 pytestmark = pytest.mark.on("gpu")
 
@@ -14,6 +14,7 @@ PROBLEMS = [
     LowRank("", dropout=0.1),
     Lora("", dropouts=(0.1,)),
     LowRank("wide", rank=102),
+    Grid("", packed=(70, 9)),
 ]
 
 

@@ -7,7 +7,7 @@ import torch
 from harness.judge import DTYPES, assert_passes, name_of
 
 from peft_kernels.backends import native
-from peft_kernels.check.problems import Attention, Lora, LowRank
+from peft_kernels.check.problems import Attention, Grid, Lora, LowRank
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 
@@ -17,6 +17,8 @@ PROBLEMS = [
     LowRank("wide", rows=20, width=32, rank=72),
     Lora("pair", rows=20, width=32, outs=(24, 16), ranks=(8, 72), dropouts=(0.0, 0.0), given_base=True),
     Lora("single", rows=20, width=32, outs=(24,), route="single"),
+    Grid("", batch=2, length=20, width=32, out=24, grid=(3, 4)),
+    Grid("short", batch=3, length=1, width=32, out=24, grid=(3, 4)),
 ]
 
 
@@ -64,6 +66,7 @@ def test_any_strides(target, problem, dtype, change):
         Attention("bias along queries", bias="hq", queries=9),
         LowRank("ones", rows=1, width=1, rank=1, activation="silu"),
         Lora("ones", rows=1, width=1, outs=(1,), ranks=(1,)),
+        Grid("ones", batch=1, length=1, width=1, out=1, grid=(1, 1)),
     ],
     ids=name_of,
 )
@@ -96,6 +99,8 @@ def test_a_key_that_takes_all_of_the_weight_leaves_no_noise_in_the_gradients(tar
         Attention("no keys, with a mask", keys=0, mask="right", bias="hqk"),
         LowRank("no rows", rows=0),
         Lora("no rows", rows=0),
+        Grid("no rows", batch=0),
+        Grid("no tokens", length=0),
     ],
     ids=name_of,
 )
@@ -142,6 +147,8 @@ LONG_ATTENTION = Attention("", batch=1, heads=1, queries=3, keys=1100, size=16) 
         (LowRank("", rows=9, width=32), "up", 0),
         (Lora("", rows=1100, width=32, outs=(16,), route="single"), "x", 0),
         (Lora("", rows=1100, width=32, outs=(16,), given_base=True), "base", 0),
+        (Grid("", batch=1, length=1100, width=32, out=16, grid=(2, 4)), "x", 1),
+        (Grid("", batch=1, length=3, width=32, out=1100, grid=(2, 4)), "weight", 0),
     ],
     ids=lambda value: getattr(value, "op", str(value)),
 )

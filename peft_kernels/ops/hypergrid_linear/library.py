@@ -56,7 +56,9 @@ def _differentiate(ctx: Any, incoming: Tensor | list[Tensor]) -> tuple[Tensor | 
     d_y = incoming if isinstance(incoming, Tensor) else incoming[0]
     wants_x, wants_weight, wants_bias, wants_gate = ctx.needs_input_grad[:4]
     wanted = [wants_x, wants_weight, wants_gate]
-    d_x, d_weight, d_gate = spread(wanted, backward(d_y, *ctx.saved_tensors, wanted, ctx.backend) if any(wanted) else [])
+    d_x, d_weight, d_gate = spread(
+        wanted, backward(d_y, *ctx.saved_tensors, wanted, ctx.backend) if any(wanted) else []
+    )
     return d_x, d_weight, d_y.sum(0) if wants_bias else None, d_gate, None, None
 
 

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from peft_kernels.backends import choice, rng
 from peft_kernels.ops.arguments import FLOATS, check_count, check_number, check_rate, check_shape, check_tensor, operand
+from peft_kernels.ops.packing import checked_offsets
 from peft_kernels.ops.prefix_attention import library, reference
 from peft_kernels.ops.prefix_attention.call import MAX_HEAD_SIZE, Call
-from peft_kernels.ops.packing import checked_offsets
 
 
 def kernel_limit(head_size: int) -> str | None:

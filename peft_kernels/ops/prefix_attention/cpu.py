@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from peft_kernels.backends import native
-from peft_kernels.ops.prefix_attention.call import Call, Upstream
 from peft_kernels.ops.packing import check_values
+from peft_kernels.ops.prefix_attention.call import Call, Upstream
 
 TASKS_PER_THREAD = 16  # enough to even out the threads, few enough that a task packs the prefix for many rows
 MIN_SPLIT_QUERIES = 48

@@ -24,7 +24,6 @@ from peft_kernels.ops.prefix_attention.triton_scores import (
     exponent_scale,
     load_rows,
     locate,
-    packed_tile,
     query_tile,
     rows_of,
     scores,
@@ -33,6 +32,7 @@ from peft_kernels.ops.prefix_attention.triton_scores import (
     term_block,
     term_of,
 )  # fmt: skip
+from peft_kernels.ops.triton_packing import packed_tile
 
 
 class Queries(NamedTuple):

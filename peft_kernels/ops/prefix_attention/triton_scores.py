@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from peft_kernels.ops.prefix_attention import call
+from peft_kernels.ops.triton_packing import bounds, packed_tile
 
 LOG2E = tl.constexpr(1.4426950408889634)
 HIDDEN = tl.constexpr(call.HIDDEN)
@@ -98,38 +99,17 @@ class Span(NamedTuple):
 
 
 @triton.jit
-def _bounds(p_cu: tl.tensor, sequence: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    # Clamped, because a compiled or captured graph cannot check the offsets on the host.
-    start = tl.minimum(tl.maximum(tl.load(p_cu + sequence), 0), total)
-    return start, tl.minimum(tl.maximum(tl.load(p_cu + sequence + 1), start), total) - start
-
-
-@triton.jit
 def locate(
     sequence: tl.tensor, p_cu_q: tl.tensor, p_cu_k: tl.tensor, Sq: tl.tensor, Sk: tl.tensor, S: tl.constexpr
 ) -> Place:
     zero = sequence * 0
     if S.PACKED:
-        q_start, q_len = _bounds(p_cu_q, sequence, Sq)
-        k_start, k_len = _bounds(p_cu_k, sequence, Sk)
+        q_start, q_len = bounds(p_cu_q, sequence, Sq)
+        k_start, k_len = bounds(p_cu_k, sequence, Sk)
         place = Place(zero, q_start, q_len, k_start, k_len)
     else:
         place = Place(sequence, zero, Sq, zero, Sk)
     return place
-
-
-@triton.jit
-def packed_tile(
-    tile: tl.tensor, p_cu: tl.tensor, sequences: tl.tensor, BLOCK: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """A tile's sequence, and its first row there. Sequence n owns the tiles from cu[n] // BLOCK + n on,
-    which leaves room for its ragged end and needs no longest length on the host."""
-    sequence = tile * 0
-    for first in range(1, sequences, 256):
-        o_n = first + tl.arange(0, 256)
-        b_cu = tl.load(p_cu + o_n, mask=o_n < sequences, other=0)
-        sequence += tl.sum(((o_n < sequences) & (b_cu // BLOCK + o_n <= tile)).to(tl.int32))
-    return sequence, tl.maximum(tile - tl.load(p_cu + sequence) // BLOCK - sequence, 0) * BLOCK
 
 
 @triton.jit
