@@ -55,8 +55,9 @@ def _kept_gates(cache: Any) -> Tensor | None:
         return gates
     if length > 0 and gates is None:
         raise RuntimeError(
-            f"the cache holds {int(length)} tokens but not HyperGrid's gates for them; go on from the "
-            "EncoderDecoderCache that this model returned, or gate by task with HyperGrid(tasks=...)"
+            f"the cache holds {int(length)} tokens but not HyperGrid's gates for them; go on from an "
+            "EncoderDecoderCache that forward filled and that was not rebuilt since, as Whisper's generate does, or "
+            "gate by task with HyperGrid(tasks=...)"
         )
     return gates if length > 0 else None
 
@@ -65,7 +66,8 @@ def _checked_ids(task_ids: Any, tasks: int) -> Tensor:
     if task_ids is None:
         raise ValueError(
             f"this model gates by task, so the call needs {TASK_IDS}, one for each sequence; "
-            "a Trainer passes them on only with remove_unused_columns=False"
+            "a Trainer passes them on only with remove_unused_columns=False, and generate leaves them out of the "
+            "passes for guidance_scale and for Whisper's language detection"
         )
     check_tensor(TASK_IDS, task_ids, None, (torch.int64, torch.int32))
     check_shape(TASK_IDS, task_ids, "sequences", None)
@@ -83,7 +85,7 @@ def begin(grid: HyperGrid | None, causal: bool, masked: bool, arguments: dict[st
         raise ValueError(f"{TASK_IDS} is given, but the model was not adapted with HyperGrid(tasks=...)")
     if grid is None:
         return None
-    mask, positions = arguments.get("attention_mask") if masked else None, arguments.get("position_ids")
+    mask = arguments.get("attention_mask") if masked else None
     name = next((name for name in (*_TOKENS, *_SIGNALS) if arguments.get(name) is not None), None)
     if name is None:
         raise ValueError(f"the call has none of {', '.join((*_TOKENS, *_SIGNALS))}")
@@ -92,11 +94,13 @@ def begin(grid: HyperGrid | None, causal: bool, masked: bool, arguments: dict[st
         length = 1 if mask is None else mask.shape[-1]
     if grid.tasks is not None:
         ids = _checked_ids(arguments.get(TASK_IDS), grid.tasks)
+        packs = causal and not arguments.get("use_cache") and _cache_in(arguments) is None  # as transformers' masks do
+        positions = arguments.get("position_ids") if packs else None
         return Gating(sequences.of_tasks(mask, positions, batch, length, len(ids)), ids)
     cache: Any = _cache_in(arguments) if causal else None
     kept = _kept_gates(cache)
     past = None if kept is None else cache.get_seq_length()
-    found = sequences.of_first_tokens(mask, positions, batch, length, causal, past)
+    found = sequences.of_first_tokens(mask, batch, length, causal, past)
     return Gating(found, kept=kept, made={} if causal and (kept is None or mask is not None) else None)
 
 

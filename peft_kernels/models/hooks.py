@@ -42,7 +42,11 @@ def begin_pass(stack: Any, args: tuple[Any, ...], kwargs: Keywords) -> tuple[Any
             f"drop the prefixes; set it back to {IMPLEMENTATION!r}"
         )
     prepare_replay(stack)
-    gates = gating.begin(own.grid, own.causal, own.masked, own.by_name(args, kwargs))
+    arguments = own.by_name(args, kwargs)
+    if own.causal and arguments.get("use_cache") is None:
+        checkpoints = stack.training and getattr(stack, "gradient_checkpointing", False)
+        arguments["use_cache"] = stack.config.use_cache and not checkpoints
+    gates = gating.begin(own.grid, own.causal, own.masked, arguments)
     prefixes = {kind: dict(enumerate(named[own.name]())) for kind, named in stack.prefixes.items()}
     return args, {**kwargs, KEYWORD: CallState(requested_backend(), prefixes, gating=gates)}
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from peft_kernels.ops.prefix_attention.call import HIDDEN
+_UNSEEN = -1000.0  # an additive mask this low leaves a key no weight; BERT's own code used -10000
 
 
 class Sequences(NamedTuple):
@@ -23,7 +23,7 @@ class Sequences(NamedTuple):
 
 def visible(mask: Tensor) -> Tensor:
     """Of a 4-D mask, bool or additive."""
-    return mask > HIDDEN if mask.is_floating_point() else mask.bool()
+    return mask > _UNSEEN if mask.is_floating_point() else mask.bool()
 
 
 def _check_mask(mask: Any) -> None:
@@ -63,15 +63,16 @@ def of_tasks(mask: Any, positions: Tensor | None, batch: int, length: int, count
         found = "packed sequences", int(starts.sum()) + batch
         if found[1] == count:
             return sequences
-    raise ValueError(f"task_ids has {count} entries, but the batch has {found[1]} {found[0]}")
+    raise ValueError(
+        f"task_ids has {count} entries, but the batch has {found[1]} {found[0]}; to pack sequences, give a 4-D mask, "
+        "or give a decoder position_ids with no mask and use_cache=False"
+    )
 
 
-def of_first_tokens(
-    mask: Any, positions: Tensor | None, batch: int, length: int, causal: bool, past: Tensor | int | None
-) -> Sequences:
+def of_first_tokens(mask: Any, batch: int, length: int, causal: bool, past: Tensor | int | None) -> Sequences:
     """`past` counts the tokens in the cache, where the call goes on from one."""
     _check_mask(mask)
-    if past is None and (starts := _packed_starts(mask, positions, batch, length)) is not None:
+    if past is None and (starts := _packed_starts(mask, None, batch, length)) is not None:
         return _cut_at(F.pad(starts[:, 1:], (1, 0), value=True))
     if mask is None:
         return Sequences()

@@ -16,9 +16,9 @@ from transformers.utils.output_capturing import _active_collector
 
 from peft_kernels import ops
 from peft_kernels.backends import choice
-from peft_kernels.models.sequences import visible
 from peft_kernels.ops.arguments import product_dtype
 from peft_kernels.ops.prefix_attention.api import kernel_limit
+from peft_kernels.ops.prefix_attention.call import HIDDEN
 
 STAND_INS = {"sdpa": "peft_kernels_sdpa", "eager": "peft_kernels_eager"}
 ORIGINALS = {ours: original for original, ours in STAND_INS.items()}
@@ -77,7 +77,7 @@ def _same_numbers(original: str, mask: Tensor | None, options: dict[str, Any]) -
         return False
     # Where a mask is added to the scores, a query that sees nothing (left padding) gets the mean of all values
     # and not our zeros. The loss reads such a position if the first real token has a label.
-    return bool(visible(mask.amax(-1)).all())
+    return bool((mask.amax(-1) > (False if mask.dtype == torch.bool else HIDDEN)).all())
 
 
 def _sees_whole_prefix(mask: Tensor | None, length: int, causal: bool) -> bool:

@@ -40,6 +40,6 @@ def task_gates(model: Any, tokenizer: Any, tasks: Sequence[Task], *, batch_size:
     return gates
 
 
-def plot_gates(gates: Gates, file: str | os.PathLike[str] | None = None) -> Any:
-    """A heat map for each task and layer of `task_gates`, on one scale. Returns the matplotlib figure."""
-    return heat_maps(gates, "multiplier", centre=1.0, file=file)
+def plot_gates(gates: Gates, file: str | os.PathLike[str] | None = None, *, centre: float = 1.0) -> Any:
+    """A heat map for each task and layer of `task_gates`, on one scale that is white at `centre`."""
+    return heat_maps(gates, "multiplier", centre, file=file)

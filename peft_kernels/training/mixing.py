@@ -1,5 +1,6 @@
 """Drawing the examples of several tasks into one training set."""
 
+import math
 import random
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -29,11 +30,11 @@ def _shuffled_forever(count: int, generator: random.Random) -> Iterator[int]:
 class TaskMixture(Dataset[Features]):
     """A training set in which each task has its share by `mixing_rates`. Batch its rows with `collate`.
 
-    A task repeats an example only after it has used them all.
+    Within it, a task repeats an example only after it has used them all. Every epoch has the same rows.
 
     Args:
         model: tells which inputs are wanted. Unless it gates by task ids, the prefixes are checked.
-        size: the number of rows; by default, as many as the tasks hold together.
+        size: the number of rows; by default the fewest that hold every example.
     """
 
     def __init__(
@@ -47,7 +48,8 @@ class TaskMixture(Dataset[Features]):
         seed: int = 0,
     ) -> None:
         self.rates = mixing_rates(tasks, temperature)
-        size = sum(len(task.examples) for task in tasks) if size is None else size
+        if size is None:
+            size = math.ceil(max(len(task.examples) / self.rates[task.name] for task in tasks) - 1e-6)
         check_count("size", size)
         self._encoder = Encoder(model, tokenizer, tasks)
         self.collate = self._encoder.collate
@@ -56,7 +58,9 @@ class TaskMixture(Dataset[Features]):
         for task_id, task in enumerate(tasks):
             share += self.rates[task.name]
             indices = _shuffled_forever(len(task.examples), generator)
-            self.draws += [(task_id, next(indices)) for _ in range(round(share * size) - len(self.draws))]
+            if (count := math.floor(share * size + 0.5) - len(self.draws)) == 0:
+                raise ValueError(f"size is {size}, which leaves the task {task.name!r} no row; raise it or temperature")
+            self.draws += [(task_id, next(indices)) for _ in range(count)]
         generator.shuffle(self.draws)
 
     def __len__(self) -> int:

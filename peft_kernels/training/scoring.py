@@ -43,12 +43,17 @@ def score_tasks(
         raise ValueError(f"metrics names {', '.join(sorted(map(repr, unknown)))}, which is no task")
     if generation and not encoder.generates:
         raise ValueError(f"{next(iter(generation))} is given, but {type(model).__name__} does not generate")
+    if generation.get("num_return_sequences", 1) != 1 or generation.get("return_dict_in_generate"):
+        raise ValueError(
+            "a score needs one text an example: leave out num_return_sequences and return_dict_in_generate"
+        )
     with evaluating(model):
         for task_id, task in enumerate(tasks):
             targets, options = [target for _, target in task.examples], {}
             if encoder.generates:
                 longest = max(len(tokenizer(f" {target}")["input_ids"]) for target in set(targets))
-                options = {"do_sample": False, "max_new_tokens": longest + 1, "pad_token_id": encoder.pad} | generation
+                room = {} if "max_length" in generation else {"max_new_tokens": longest + 1}
+                options = {"do_sample": False, "pad_token_id": encoder.pad} | room | generation
             found: dict[int, Any] = {}
             for indices, batch in encoder.batches(task_id, batch_size, model.device, labelled=False):
                 found |= zip(indices, _predict(model, encoder, batch, options), strict=True)

@@ -55,7 +55,7 @@ def check_prefixes(tasks: Sequence[Task], tokenizer: Any) -> None:
     for task in tasks:
         if not task.prefix.strip():
             raise ValueError(f"the task {task.name!r} has no prefix")
-        first = tokenizer(task.prefix, add_special_tokens=False)["input_ids"][0]
+        first = tokenizer(task.prefix + task.examples[0][0], add_special_tokens=False)["input_ids"][0]
         if (other := owners.setdefault(first, task)) is not task:
             raise ValueError(
                 f"the prefixes {other.prefix!r} and {task.prefix!r} both start with the token "

@@ -49,6 +49,9 @@ def test_a_mixture_holds_each_tasks_share_and_repeats_no_example_early(tokenizer
     counts = collections.Counter(first.draws)
     assert collections.Counter((task, count) for (task, _), count in counts.items()) == {(0, 1): 60, (1, 2): 10}
     assert {tuple(row["input_ids"]) for row in first} == {(4, 7, 2), (5, 7, 2)}
+    assert len(set(TaskMixture(families.base("t5"), tokenizer, tasks, temperature=2).draws)) == 100
+    with pytest.raises(ValueError, match="leaves the task 'other' no row"):
+        TaskMixture(families.base("t5"), tokenizer, tasks, size=3)
 
 
 @pytest.mark.parametrize(

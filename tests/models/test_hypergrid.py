@@ -137,14 +137,15 @@ def test_what_trains_is_float32_on_a_half_precision_base(target, family, train_b
         assert all(value.isfinite().all() for value in results(model, inputs_for(family, target)).values())
 
 
-@pytest.mark.parametrize("four_axes", [False, True])
-def test_left_padding_in_an_encoder_and_a_decoder(target, four_axes):
+@pytest.mark.parametrize("form", ["2-D", "4-D", "additive"])
+def test_left_padding_in_an_encoder_and_a_decoder(target, form):
     """T5 has no absolute positions, so its rows must come out as they do alone. Its decoder starts with the pad id."""
     model, source = gated("t5", target).eval(), batch("t5", target.device, left=True)
     answer = batch("t5", target.device, lengths=(3, 7, 5), left=True)
     ids, real = answer["input_ids"], answer["attention_mask"].bool()
     ids[real & (real.cumsum(1) == 1)] = families.PAD
-    mask = (real[:, None, None] & torch.ones(7, 7, device=target.device).tril().bool()) if four_axes else real
+    sees = real[:, None, None] & torch.ones(7, 7, device=target.device).tril().bool()
+    mask = {"2-D": real, "4-D": sees, "additive": ~sees * -1e4}[form]
     inputs = {"input_ids": source["input_ids"], "attention_mask": source["attention_mask"]}
     together = model(**inputs, decoder_input_ids=ids, decoder_attention_mask=mask).logits
     for row, (text, seen) in enumerate(zip(source["input_ids"], source["attention_mask"].bool(), strict=True)):
@@ -171,6 +172,14 @@ def test_packed_sequences_come_out_as_they_do_alone(target, family, tasks, by):
 
     alone = torch.cat([states(piece[None], IDS[i : i + 1]) for i, piece in enumerate(pieces)])
     torch.testing.assert_close(states(ids, IDS, **options), alone, rtol=0, atol=2e-5)
+
+
+def test_positions_cut_no_sequence_where_the_attention_does_not(target):
+    ids, positions = torch.randint(3, 50, (2, 1, 6), device=target.device)[0], torch.arange(6, device=target.device) % 3
+    encoder = gated("t5", target).eval().encoder
+    assert torch.equal(encoder(ids, position_ids=positions[None])[0], encoder(ids)[0])
+    with pytest.raises(ValueError, match="has 1 rows; to pack.*use_cache=False"):
+        gated("llama", target)(ids, position_ids=positions[None], task_ids=IDS[:2])
 
 
 @pytest.mark.parametrize("family", ["t5", "bart", "whisper", "llama"])
