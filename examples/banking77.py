@@ -7,10 +7,8 @@ $PEFT_KERNELS_DATA/banking77.
 """
 
 import argparse
-import csv
 import os
 import random
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -18,6 +16,7 @@ from typing import Any
 
 import torch
 from rich.progress import track
+from tables import rows_under
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, get_linear_schedule_with_warmup
 
 import peft_kernels as pk
@@ -27,19 +26,7 @@ BATCH = 32
 
 
 def read(path: Path) -> list[Row]:
-    try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            reader = csv.reader(file)
-            if next(reader, None) != ["text", "category"]:
-                sys.exit(f"{path}: the first line must be text,category")
-            rows = []
-            for row in filter(any, reader):
-                if len(row) != 2 or not all(row):
-                    sys.exit(f"{path}, line {reader.line_num}: expected a text and a category, and found {row}")
-                rows.append((row[0], row[1]))
-    except (OSError, UnicodeDecodeError, csv.Error) as error:
-        sys.exit(f"cannot read {path} as a UTF-8 CSV file: {error}")
-    return rows or sys.exit(f"{path} has no rows")
+    return [(text, intent) for text, intent in rows_under(path, "text", "category")]
 
 
 def batches(rows: list[Row], length: Callable[[Row], int]) -> list[list[Row]]:

@@ -7,18 +7,17 @@ with the revisions of Kaushik et al., 2020) and poem_sentiment/{train,dev,test}.
 """
 
 import argparse
-import csv
 import json
 import os
 import random
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+from tables import rows_of, rows_under
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, get_linear_schedule_with_warmup
 
 import peft_kernels as pk
@@ -30,25 +29,10 @@ BATCH, RATE, TEMPERATURE = 16, 1e-3, 2.0
 Batch = dict[str, torch.Tensor]
 
 
-def rows_of(path: Path, cells: int, quoted: bool = True) -> list[list[str]]:
-    try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-            rows = list(
-                filter(any, csv.reader(file, delimiter="\t" if path.suffix == ".tsv" else ",", quoting=quoting))
-            )
-    except (OSError, UnicodeDecodeError, csv.Error) as error:
-        sys.exit(f"cannot read {path} as a UTF-8 table: {error}")
-    for row in rows:
-        if len(row) != cells:
-            sys.exit(f"{path}: expected {cells} cells in a row, and found {row}")
-    return rows
-
-
 def read_tasks(folder: Path, split: str, most: int | None = None) -> list[Task]:
     """The poems' test set is tiny, so their development set, which nothing here tunes on, joins it."""
-    banking = rows_of(folder / f"banking77/{split}.csv", 2)[1:]
-    pairs = rows_of(folder / f"snli_cad/{split}.tsv", 3)[1:]
+    banking = rows_under(folder / f"banking77/{split}.csv", "text", "category")
+    pairs = rows_under(folder / f"snli_cad/{split}.tsv", "sentence1", "sentence2", "gold_label")
     parts = ["train"] if split == "train" else ["dev", "test"]
     verses = [row for part in parts for row in rows_of(folder / f"poem_sentiment/{part}.tsv", 3, quoted=False)]
     found = {

@@ -5,32 +5,73 @@ from typing import TYPE_CHECKING, Any
 
 from peft_kernels import nn, ops
 from peft_kernels.backends.choice import BackendError, FallbackWarning, use_backend
-from peft_kernels.methods import MAM, Delta, Houlsby, HyperGrid, ParallelAdapter, Prefix, SequentialAdapter
+from peft_kernels.methods import (
+    MAM,
+    BitFit,
+    Delta,
+    Houlsby,
+    HyperGrid,
+    LoRA,
+    MultiHeadAdapter,
+    ParallelAdapter,
+    Pfeiffer,
+    Prefix,
+    Prompt,
+    SequentialAdapter,
+)
 
 if TYPE_CHECKING:
-    from peft_kernels.models import Family, Stack, SubLayer, adapt, explain, fuse, register_family, unfuse
+    from peft_kernels.api import (
+        CheckpointError,
+        Family,
+        Stack,
+        SubLayer,
+        adapt,
+        explain,
+        for_budget,
+        fuse,
+        load,
+        merge,
+        plot_prefix_gates,
+        prefix_gates,
+        register_family,
+        save,
+        unfuse,
+    )
 
 __version__ = "0.1.0"
 
 __all__ = [
     "MAM",
     "BackendError",
+    "BitFit",
+    "CheckpointError",
     "Delta",
     "FallbackWarning",
     "Family",
     "Houlsby",
     "HyperGrid",
+    "LoRA",
+    "MultiHeadAdapter",
     "ParallelAdapter",
+    "Pfeiffer",
     "Prefix",
+    "Prompt",
     "SequentialAdapter",
     "Stack",
     "SubLayer",
     "adapt",
     "explain",
+    "for_budget",
     "fuse",
+    "load",
+    "merge",
     "nn",
     "ops",
+    "plot_prefix_gates",
+    "prefix_gates",
     "register_family",
+    "save",
     "unfuse",
     "use_backend",
 ]
@@ -39,5 +80,5 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # transformers takes seconds to import, and a user of the ops alone never needs it.
     if name in __all__:
-        return getattr(importlib.import_module("peft_kernels.models"), name)
+        return getattr(importlib.import_module("peft_kernels.api"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

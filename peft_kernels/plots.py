@@ -1,4 +1,4 @@
-"""Heat maps, drawn with matplotlib, which is an extra."""
+"""Heat maps, drawn with matplotlib, which is an extra. None opens a window."""
 
 import os
 from collections.abc import Mapping
@@ -6,30 +6,48 @@ from typing import Any
 
 from torch import Tensor
 
+File = str | os.PathLike[str] | None
 
-def heat_maps(
-    columns: Mapping[str, Mapping[str, Tensor]], label: str, centre: float, file: str | os.PathLike[str] | None
-) -> Any:
-    """A table of matrices on one colour scale, which is white at `centre`. It opens no window."""
+
+def _figure(width: float, height: float, rows: int, columns: int) -> tuple[Any, Any]:
     try:
-        from matplotlib.colors import CenteredNorm
         from matplotlib.figure import Figure
     except ImportError as error:
         raise ImportError("plots need matplotlib; install peft-kernels[plots]") from error
-    rows = list(dict.fromkeys(row for column in columns.values() for row in column))
-    if not rows:
+    if not rows or not columns:
         raise ValueError("there is nothing to plot")
-    reach = max(float((matrix - centre).abs().max()) for column in columns.values() for matrix in column.values())
-    norm = CenteredNorm(centre, reach or 0.1)
-    figure = Figure(figsize=(3.6 + 2.4 * len(columns), 0.6 + 0.65 * max(len(rows), 2)), layout="constrained")
-    axes = figure.subplots(len(rows), len(columns), squeeze=False)
-    for j, (title, column) in enumerate(columns.items()):
-        axes[0, j].set_title(title, parse_math=False)
-        for i, row in enumerate(rows):
-            image = axes[i, j].imshow(column[row].cpu(), cmap="RdBu_r", norm=norm, aspect="auto", interpolation="none")
-            axes[i, j].set(xticks=[], yticks=[])
-            axes[i, 0].set_ylabel(row, rotation=0, ha="right", va="center", fontsize=8)
-    figure.colorbar(image, ax=axes, label=label, shrink=min(1, 5 / len(rows)))
+    figure = Figure(figsize=(width, height), layout="constrained")
+    return figure, figure.subplots(rows, columns, squeeze=False)
+
+
+def _finish(figure: Any, axes: Any, label: str, file: File) -> Any:
+    figure.colorbar(axes[0, 0].images[0], ax=axes, label=label, shrink=min(1, 5 / len(axes)))
     if file is not None:
         figure.savefig(file)
     return figure
+
+
+def tables(matrices: Mapping[str, Tensor], label: str, names: tuple[str, str], file: File) -> Any:
+    """Side by side with numbered rows and columns, on one scale from zero."""
+    figure, axes = _figure(1 + 3.2 * len(matrices), 3.4, 1, len(matrices))
+    most = max(float(matrix.max()) for matrix in matrices.values())
+    for plot, (title, matrix) in zip(axes[0], matrices.items(), strict=True):
+        plot.imshow(matrix.cpu(), vmin=0, vmax=most or 1, aspect="auto", interpolation="none")
+        plot.set(title=title, ylabel=names[0], xlabel=names[1])
+        plot.locator_params(integer=True)
+    return _finish(figure, axes, label, file)
+
+
+def heat_maps(columns: Mapping[str, Mapping[str, Tensor]], label: str, centre: float, file: File) -> Any:
+    """A grid of matrices on one scale, which is white at `centre`."""
+    rows = list(dict.fromkeys(row for column in columns.values() for row in column))
+    figure, axes = _figure(3.6 + 2.4 * len(columns), 0.6 + 0.65 * max(len(rows), 2), len(rows), len(columns))
+    reach = max(float((m - centre).abs().max()) for column in columns.values() for m in column.values()) or 0.1
+    options = {"cmap": "RdBu_r", "vmin": centre - reach, "vmax": centre + reach}
+    for j, (title, column) in enumerate(columns.items()):
+        axes[0, j].set_title(title, parse_math=False)
+        for i, row in enumerate(rows):
+            axes[i, j].imshow(column[row].cpu(), aspect="auto", interpolation="none", **options)
+            axes[i, j].set(xticks=[], yticks=[])
+            axes[i, 0].set_ylabel(row, rotation=0, ha="right", va="center", fontsize=8)
+    return _finish(figure, axes, label, file)

@@ -1,37 +1,45 @@
 """A point in the design space of He et al., "Towards a Unified View of Parameter-Efficient Transfer Learning"."""
 
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, fields
 
+from peft_kernels.methods.scope import Scope, as_tuple
 from peft_kernels.nn.adapter import Scale, check_options
-from peft_kernels.ops.arguments import check_choice, check_count
+from peft_kernels.ops.arguments import check_choice, check_count, check_flag
 
-# What each form allows, and the options that belong to it alone.
-_FORMS = {
-    "prefix": {"insertion": ("parallel",), "site": ("head",), "composition": ("gated", "add"), "options": ("hidden",)},
-    "adapter": {
-        "insertion": ("parallel", "sequential"),
-        "site": ("attention", "ffn"),
-        "composition": ("add", "scaled"),
-        "options": ("scale", "activation", "dropout", "init"),
-    },
+_AXES = {
+    "form": ("prefix", "adapter", "lora"),
+    "insertion": ("parallel", "sequential"),
+    "site": ("head", "attention", "ffn", "all"),
+    "composition": ("add", "scaled", "gated"),
+}
+_OPTIONS = {  # those that each form has
+    "prefix": ("hidden", "tokens"),
+    "adapter": ("scale", "activation", "dropout", "init", "after_norm"),
+    "lora": ("scale", "dropout", "init", "targets"),
 }
 
 
 @dataclass(frozen=True)
-class Delta:
+class Delta(Scope):
     """A learned change Δh to the output h of a frozen sub-layer, whose direct input is x.
 
     Attributes:
-        form: "prefix" is softmax(q Pk^T / √D) Pv. "adapter" is f(· down^T) up^T, with biases.
+        form: "prefix" is softmax(q Pk^T / √D) Pv. "adapter" is f(· down^T) up^T, with biases except at a head.
+            "lora" is · down^T up^T, beside single matrices.
         insertion: "parallel" computes Δh from x, and "sequential" from h.
-        site: "head" is each attention head; "attention" and "ffn" are whole sub-layers.
+        site: "head" is each attention head; "attention" and "ffn" are whole sub-layers. For "lora" they are the
+            q and v projections and the FFN's matrices, and "all" is every matrix of a layer.
         composition: "add" is h + Δh, "scaled" is h + s Δh, and "gated" is (1 - λ) h + λ Δh.
         rank: the bottleneck's width, or the prefix's length.
         scale: s, a number or "learned".
         activation: an adapter's f: None, "relu", "gelu" or "silu".
-        dropout: on an adapter's activations.
-        init: an adapter's initialisation, "lora" or "bert".
+        dropout: on an adapter's activations, or on LoRA's input.
+        init: "lora" or "bert".
+        after_norm: a sequential adapter reads LN(residual + h), with the sub-layer's own norm, and not h.
         hidden: the width of the network that makes a prefix; None learns the vectors themselves.
+        tokens: a prefix starts as the model's keys and values for these token ids, repeated to its length.
+        targets: with the site "all", the names or the ends of the paths of LoRA's matrices.
     """
 
     form: str
@@ -44,22 +52,51 @@ class Delta:
     activation: str | None = "relu"
     dropout: float = 0.0
     init: str = "lora"
+    after_norm: bool = False
     hidden: int | None = None
+    tokens: Iterable[int] | None = None
+    targets: str | Iterable[str] | None = None
 
     def __post_init__(self) -> None:
-        check_choice("form", self.form, tuple(_FORMS))
-        allowed = _FORMS[self.form]
-        for axis in ("insertion", "site", "composition"):
-            check_choice(f"the {self.form} form's {axis}", getattr(self, axis), allowed[axis])
+        super().__post_init__()
+        for axis, choices in _AXES.items():
+            check_choice(axis, getattr(self, axis), choices)
+        object.__setattr__(self, "tokens", as_tuple("tokens", self.tokens, int))
+        object.__setattr__(self, "targets", as_tuple("targets", self.targets, str))
         check_options(self.rank, self.scale, self.activation, self.dropout, self.init)
+        check_flag("after_norm", self.after_norm)
         if self.hidden is not None:
             check_count("hidden", self.hidden)
+        if fault := self._fault():
+            raise ValueError(fault)
         for option in fields(self):
-            value = getattr(self, option.name)
-            if option.kw_only and option.name not in allowed["options"] and value != option.default:
+            value, own = getattr(self, option.name), (*_OPTIONS[self.form], *self.scope)
+            if option.kw_only and option.name not in own and value != option.default:
                 raise ValueError(f"{option.name} is {value!r}, but the {self.form} form has no such option")
-        if self.scale != 1 and self.composition != "scaled":
-            raise ValueError(f"scale is {self.scale!r}, which needs composition='scaled', not {self.composition!r}")
+        if self.site == "ffn":
+            self.refuse_attentions()
+
+    def _fault(self) -> str | None:
+        """Why this is no method."""
+        prefix, lora, sequential = self.form == "prefix", self.form == "lora", self.insertion == "sequential"
+        rules = (
+            ("site", prefix and self.site != "head", "a prefix is keys and values, which only a 'head' reads"),
+            ("insertion", prefix and sequential, "a prefix is read by the query, so it is 'parallel'"),
+            ("composition", prefix and self.composition == "scaled", "a prefix's values have a scale of their own"),
+            ("composition", not prefix and self.composition == "gated", "λ is a prefix's share of the softmax"),
+            ("insertion", lora and sequential, "LoRA lies beside a matrix; use an adapter with activation=None"),
+            ("site", lora and self.site == "head", "LoRA changes whole matrices; use an adapter with activation=None"),
+            ("site", not lora and self.site == "all", "only LoRA has that one; give a Delta for each site"),
+            ("insertion", self.site == "head" and sequential, "an adapter at a head reads the query: use 'parallel'"),
+            ("site", lora and self.targets and self.site != "all", "targets choose among 'all' matrices"),
+            ("insertion", self.after_norm and not sequential, "after_norm reads h, so it needs 'sequential'"),
+            ("composition", self.scale != 1 and self.composition != "scaled" and not prefix,
+             f"scale is {self.scale!r}, which needs composition='scaled'"),
+        )  # fmt: skip
+        faults = (
+            f"the {self.form} form's {axis} is {getattr(self, axis)!r}, but {why}" for axis, bad, why in rules if bad
+        )
+        return next(faults, None)
 
     @property
     def deltas(self) -> tuple["Delta", ...]:
@@ -68,4 +105,6 @@ class Delta:
     def __str__(self) -> str:
         if self.form == "prefix":
             return f"{'' if self.composition == 'gated' else 'ungated '}prefix l={self.rank}"
-        return f"{self.insertion} adapter r={self.rank}" + (f" s={self.scale}" if self.composition == "scaled" else "")
+        kind = "multi-head" if self.site == "head" else "Pfeiffer" if self.after_norm else self.insertion
+        name = "LoRA" if self.form == "lora" else f"{kind} adapter"
+        return f"{name} r={self.rank}" + (f" s={self.scale}" if self.composition == "scaled" else "")

@@ -3,12 +3,13 @@
 import warnings
 from dataclasses import KW_ONLY, dataclass
 
+from peft_kernels.methods.scope import Scope
 from peft_kernels.nn.hypergrid import check_options
 from peft_kernels.ops.arguments import check_flag
 
 
 @dataclass(frozen=True)
-class HyperGrid:
+class HyperGrid(Scope):
     """Each sequence gates blocks of every FFN's second matrix, by the state at its first token or by its task.
 
     Attributes:
@@ -29,6 +30,8 @@ class HyperGrid:
     literal: bool = False
 
     def __post_init__(self) -> None:
+        super().__post_init__()
+        self.refuse_attentions()
         check_options(self.variant, self.rows, self.cols, self.tasks)
         check_flag("train_backbone", self.train_backbone)
         check_flag("literal", self.literal)

@@ -1,96 +1,133 @@
-"""`adapt`: adds methods to a model."""
+"""Adding methods to a model, and taking them out."""
 
 import functools
-from collections.abc import Iterable
-from typing import Any, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from peft_kernels.methods import Delta, HyperGrid, Method
-from peft_kernels.models import gating, hooks
+from peft_kernels.methods import Delta, Method, Prompt, primitives
+from peft_kernels.models import call_state, gating, hooks, wiring
 from peft_kernels.models.anatomy import Anatomy
 from peft_kernels.models.attention import IMPLEMENTATION
+from peft_kernels.models.changes import ADAPTED
 from peft_kernels.models.configs import switch_attention
-from peft_kernels.models.plan import Plan
-from peft_kernels.models.stand_in import original_of
+from peft_kernels.models.placing import Addition, Placer, placement
+from peft_kernels.models.record import Named, Record
+from peft_kernels.models.watching import keys_of_text
 
-Model = TypeVar("Model", bound=nn.Module)
-
-
-def _sort_out(methods: tuple[Method, ...]) -> tuple[tuple[Delta, ...], HyperGrid | None]:
-    if not methods:
-        raise ValueError("adapt needs at least one method, as in adapt(model, MAM())")
-    places: dict[tuple[str, str], Delta] = {}
-    for method in methods:
-        if not isinstance(method, Method):
-            hint = f"; call it, as in {method.__name__}()" if isinstance(method, type) else ""
-            raise TypeError(f"a method must be a Delta or a preset such as MAM(), not {method!r}{hint}")
-        for delta in () if isinstance(method, HyperGrid) else method.deltas:
-            if (delta.insertion, delta.site) in places:
-                raise ValueError(f"{places[delta.insertion, delta.site]} and {delta} both want the {delta.site} site")
-            places[delta.insertion, delta.site] = delta
-    grids = [method for method in methods if isinstance(method, HyperGrid)]
-    if len(grids) > 1:
-        raise ValueError(f"{grids[0]} and {grids[1]} both want the FFN's second matrix")
-    return tuple(places.values()), next(iter(grids), None)
+_HALVES = (torch.float16, torch.bfloat16)
 
 
-def _widen(parameters: Iterable[nn.Parameter]) -> None:
-    for parameter in parameters:
-        if parameter.dtype in (torch.float16, torch.bfloat16):
-            parameter.grad, parameter.data = None, parameter.data.float()
+def _check_apart(additions: list[Addition], paths: dict[nn.Module, str]) -> None:
+    taken: dict[tuple[nn.Module, str], Addition] = {}
+    for addition in additions:
+        method, spots = addition.method, [(addition.host, addition.attribute)]
+        if isinstance(method, Delta) and method.form == "prefix":
+            spots = [(place.at(place.sublayer.path), "prefix") for place in addition.places]
+        elif addition.attribute == "hypergrid":  # a pass has one way to find its gates
+            spots = [(next(iter(paths)), "hypergrid")]
+        for spot in spots:
+            other = taken.setdefault(spot, addition)
+            if other is not addition and (spot[1] != "hypergrid" or other.method is not method):
+                where = "the FFN's second matrix" if spot[1] == "hypergrid" else paths[spot[0]] or "the model's input"
+                raise ValueError(f"{other.method} and {method} both want {where}")
 
 
 def _train_only(head: list[nn.Module], model: nn.Module) -> None:
     model.requires_grad_(False)
     for module in head:
-        _widen(module.parameters(recurse=False))
         for parameter in module.parameters(recurse=False):
-            parameter.requires_grad_(True)
-        module.register_forward_pre_hook(hooks.cast_input)
+            if parameter.dtype in _HALVES:
+                parameter.grad, parameter.data = None, parameter.data.float()
+            parameter.requires_grad_(parameter.is_floating_point())
+        ADAPTED.change(module, module.register_forward_pre_hook(hooks.cast_input))
 
 
 def _train_backbone(model: Any) -> None:
     """What the model itself keeps frozen, such as a table of sines, stays so, unless all of it is frozen."""
     if not any(parameter.requires_grad for parameter in model.parameters()):
         model.requires_grad_(True)
-    if any(parameter.dtype in (torch.float16, torch.bfloat16) for parameter in model.parameters()):
+    if any(parameter.dtype in _HALVES for parameter in model.parameters()):
         nn.Module.float(model)
-        model.config.dtype = torch.float32
 
 
-def adapt(model: Model, *methods: Method, name: str = "default") -> Model:
-    """Add methods to a transformers model, in place and already fused, and return it.
+class Plan:
+    """Every new module is made before the model is touched, so that a failure leaves it as it was.
 
-    The base model and an LM head are frozen, unless HyperGrid trains them. The methods and a task head train.
-    Whatever trains is in float32, even on a half-precision base. The model keeps its class and its `forward`.
-    A call that fails changes nothing.
-
-    Args:
-        model: of a known family, with any head or none.
-        methods: `Delta` values or presets, such as `MAM()`, and at most one `HyperGrid`.
-        name: appears in the new parameters' names.
+    With `blank`, the modules have shapes and no values until `fill`.
     """
-    anatomy = Anatomy(model)
-    deltas, grid = _sort_out(methods)
-    if not isinstance(name, str):
-        raise TypeError(f"name must be a string, not {type(name).__name__}")
-    for stack in anatomy.stacks:
-        if stack.is_adapted:
-            earlier: Any = stack.module.adaptation
-            raise ValueError(f"the model already has the adapter {earlier.name!r}; give all methods in one call")
-    plans = [Plan(anatomy, stack, deltas, grid, name) for stack in anatomy.stacks]
 
-    for attention, _ in (found for stack in anatomy.stacks for found in stack.modules("self", "cross")):
-        attention.ignores_softcap = original_of(attention.config) == "sdpa"
-    switch_attention(model, lambda config: IMPLEMENTATION)
-    if grid is not None and grid.train_backbone:
-        _train_backbone(model)
-    else:
-        _train_only(anatomy.task_head(), model)
-    for plan in plans:
-        plan.carry_out()
-    if grid is not None and hasattr(model, "_validate_model_kwargs"):
-        vars(model)["_validate_model_kwargs"] = functools.partial(gating.accept_task_ids, model)
-    return model
+    def __init__(self, model: nn.Module, methods: Iterable[Method], name: str, blank: bool = False) -> None:
+        self.anatomy, self.name, self.methods = Anatomy(model), name, primitives(methods)
+        if not self.methods:
+            raise ValueError("adapt needs at least one method, as in adapt(model, MAM())")
+        if not isinstance(name, str):
+            raise TypeError(f"name must be a string, not {type(name).__name__}")
+        self.anatomy.refuse_adapted()
+        prefixes = [method for method in self.methods if isinstance(method, Delta) and method.form == "prefix"]
+        prompted = self.anatomy.stacks[0].is_causal and any(isinstance(method, Prompt) for method in self.methods)
+        if prompted and any(delta.composition != "gated" for delta in prefixes):
+            raise ValueError("in a decoder a prompt shares the keys' softmax as a prefix, so no prefix can be ungated")
+        placer = Placer(self.anatomy, blank)
+        self.paths = placer.paths
+        self.additions = [addition for method in self.methods for addition in placer.additions(method)]
+        _check_apart(self.additions, self.paths)
+        self._named = [Named(name, a.module, a.method).train(a.host.training) for a in self.additions]
+        for delta in () if blank else prefixes:
+            if delta.tokens is not None:
+                self._start_from_text(delta, keys_of_text(self.anatomy, delta.tokens, delta.rank))
+
+    def _start_from_text(self, delta: Delta, found: dict[nn.Module, Any]) -> None:
+        for addition in (addition for addition in self.additions if addition.method is delta):
+            attentions = [place.at(place.sublayer.path) for place in addition.places]
+            if any(attention not in found for attention in attentions):
+                raise ValueError("a text gives cross-attention no keys without an encoder; use attentions='self'")
+            addition.module.start_from([found[attention] for attention in attentions])
+
+    def key(self, addition: Addition, tensor: str, name: str | None = None) -> str:
+        """Of one of its tensors in the model's state dict, under this adapter's name or another."""
+        return ".".join(filter(None, (self.paths[addition.host], addition.attribute, name or self.name, tensor)))
+
+    def shapes(self, name: str) -> dict[str, torch.Size]:
+        return {self.key(a, own, name): t.shape for a in self.additions for own, t in a.module.state_dict().items()}
+
+    def fill(self, tensors: Mapping[str, Tensor], name: str) -> None:
+        for addition in self.additions:
+            near = addition.places[0].layer if addition.places else addition.host
+            module = addition.module.to_empty(device=placement(near)["device"])
+            module.load_state_dict({own: tensors[self.key(addition, own, name)] for own in module.state_dict()})
+
+    def carry_out(self, changed: Iterable[str] = ()) -> None:
+        model, head = self.anatomy.model, self.anatomy.task_head()
+        frozen = tuple(key for key, parameter in model.named_parameters() if not parameter.requires_grad)
+        record = Record(self.name, self.methods, model.config._attn_implementation, frozen, tuple(changed))
+        if record.trains_backbone:
+            _train_backbone(model)
+        else:
+            _train_only(head, model)
+        for addition, named in zip(self.additions, self._named, strict=True):
+            ADAPTED.change(addition.host, **{addition.attribute: named})
+        wiring.wire_matrices(self.additions)
+        for stack in self.anatomy.stacks:
+            wiring.wire(self.anatomy, stack, self.additions, self.name)
+        switch_attention(model, lambda config: IMPLEMENTATION)
+        ADAPTED.change(model, adapter_record=record)
+        if record.trains_backbone and model.config.dtype in _HALVES:
+            model.config.dtype = torch.float32
+        if record.grid is not None and hasattr(model, "_validate_model_kwargs"):
+            ADAPTED.change(model, _validate_model_kwargs=functools.partial(gating.accept_task_ids, model))
+        if getattr(model, "is_quantized", False):  # or the Trainer takes it for a model with nothing to train
+            ADAPTED.change(model, _hf_peft_config_loaded=True)
+
+
+def remove(model: Any) -> None:
+    """Leave a plain model. Its task head keeps its values and its float32."""
+    record: Record = model.adapter_record
+    ADAPTED.undo(model)
+    switch_attention(model, lambda config: record.attention if config._attn_implementation == IMPLEMENTATION else None)
+    for module in model.modules():
+        call_state.remove_replay(module)
+    for key, parameter in model.named_parameters():
+        parameter.requires_grad_(key not in record.frozen)

@@ -1,5 +1,6 @@
 """Reading a model through its family's entry."""
 
+import inspect
 import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from peft_kernels.models.families import FAMILIES, Stack, SubLayer
+from peft_kernels.models.record import added_parameters
 
 
 def find_module(module: nn.Module, path: str) -> nn.Module | None:
@@ -33,6 +35,10 @@ class FoundStack(NamedTuple):
     @property
     def is_causal(self) -> bool:
         return any(getattr(attention, "is_causal", False) for attention, _ in self.modules("self"))
+
+    @property
+    def role(self) -> str:
+        return "decoder" if self.is_causal else "encoder"
 
     @property
     def is_adapted(self) -> bool:
@@ -95,23 +101,38 @@ class Anatomy:
         if not self.stacks:
             raise ValueError(next(iter(misplaced(model, self.stacks).values())))
 
+    def refuse_adapted(self) -> None:
+        for stack in self.stacks:
+            if stack.is_adapted:
+                earlier: Any = stack.module.adaptation
+                raise ValueError(
+                    f"the model already has the adapter {earlier.name!r}; give all methods in one call, to a base model"
+                )
+
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        """Of the sub-layers that run. A decoder that was taken out of its model keeps a cross-attention for nothing."""
+        crosses = len(self.stacks) > 1 or getattr(self.model.config, "add_cross_attention", False)
+        return ("self", "cross", "ffn") if crosses else ("self", "ffn")
+
     def kv_shape(self, attention: nn.Module) -> tuple[int, int]:
         return operator.attrgetter(str(self.family.kv_heads), str(self.family.head_size))(attention)
 
+    def embedder(self, stack: FoundStack) -> nn.Module | None:
+        """The module that turns the stack's tokens into embeddings; None for images and sound."""
+        inside = isinstance(stack.module, PreTrainedModel)
+        owner = stack.module if inside else self.model.base_model
+        return owner if "input_ids" in inspect.signature(owner.forward).parameters else None
+
+    def _modules_at(self, paths: tuple[str, ...]) -> list[nn.Module]:
+        return [m for path in paths if (top := find_module(self.model, path)) is not None for m in top.modules()]
+
+    def lm_head(self) -> list[nn.Module]:
+        return self._modules_at(self.family.lm_head)
+
     def task_head(self) -> list[nn.Module]:
         """The modules with parameters of their own that belong neither to the base model nor to the LM head."""
-
-        def parameters_at(*paths: str) -> set[nn.Parameter]:
-            return {p for path in paths if (m := find_module(self.model, path)) is not None for p in m.parameters()}
-
-        frozen = set(self.model.base_model.parameters()) | parameters_at(*self.family.lm_head)
-        frozen -= parameters_at(*self.family.task_heads)
-        return [m for m in self.model.modules() if not frozen.issuperset(m.parameters(recurse=False))]
-
-
-def adapted_parts(model: nn.Module) -> list[Anatomy]:
-    """The outermost transformers models in `model` that have been adapted."""
-    known = isinstance(model, PreTrainedModel) and model.config.model_type in FAMILIES
-    if known and any(stack.is_adapted for stack in find_stacks(model)):
-        return [Anatomy(model)]
-    return [part for child in model.children() for part in adapted_parts(child)]
+        base = {*self.model.base_model.modules(), *self.lm_head()} - set(self._modules_at(self.family.task_heads))
+        others = {parameter for module in base for parameter in module.parameters(recurse=False)}
+        others |= added_parameters(self.model)
+        return [module for module in self.model.modules() if not others.issuperset(module.parameters(recurse=False))]

@@ -31,10 +31,13 @@ def fused_attention(
     if slot is not None:
         if state is None:
             raise RuntimeError("a layer with a prefix was called on its own; its prefix is made by the whole model")
-        prefix_k, prefix_v = (t.to(q.device, q.dtype) for t in state.prefixes[slot.kind][slot.layer])
+        if slot.layer in state.prefixes[slot.kind]:  # not while a prompt's own keys are being made
+            prefix_k, prefix_v = (t.to(q.device, q.dtype) for t in state.prefixes[slot.kind][slot.layer])
+    watch = None if state is None else state.watch
     if is_causal is None:
         is_causal = getattr(module, "is_causal", True)
-    out = ops.prefix_attention(
+    gate_option: dict[str, Any] = {"return_gate": watch is not None}
+    out: Any = ops.prefix_attention(
         q,
         k,
         v,
@@ -48,8 +51,15 @@ def fused_attention(
         softcap=None if getattr(module, "ignores_softcap", False) else kwargs.get("softcap"),  # as SDPA does
         position_bias=kwargs.get("position_bias"),
         backend=None if state is None else state.backend,
+        **gate_option,
     )
-    return out.transpose(1, 2).contiguous(), None
+    if watch is not None:
+        out, gate = out
+        watch(module, k, v, mask, gate)
+    out = out.transpose(1, 2)
+    for adapter in getattr(module, "head_adapter", {}).values():
+        out = adapter(q.transpose(1, 2), out)
+    return out.contiguous(), None
 
 
 def fused_mask(**call: Any) -> Tensor | None:

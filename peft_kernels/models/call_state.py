@@ -21,6 +21,8 @@ from peft_kernels.models.stand_in import replay_keywords
 from peft_kernels.nn.prefix import KeysAndValues
 
 KEYWORD = "peft_kernels_state"
+WATCH_KEYWORD = "peft_kernels_watch"  # for a stack's call: becomes the state's `watch`
+PROMPT_KEYWORD = "peft_kernels_prompt"  # for a decoder's call: the prompt's keys and values, by layer
 _WANTS_GRADIENT = torch.empty(0, device="cpu", requires_grad=True)
 
 
@@ -37,6 +39,18 @@ class CallState(NamedTuple):
     prefixes: dict[str, dict[int, KeysAndValues]]  # by kind of attention, then layer
     cache: Any = None  # in which peft handed over its prefixes
     gating: Gating | None = None
+    watch: Callable[..., None] | None = None  # called with each attention, its keys, values and mask, and λ
+
+
+def remembered(cache: Any, name: str, make: Callable[[], Any]) -> Any:
+    """What is the same for every row and token is made once for a generation, and kept with its cache."""
+    if cache is None or torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return make()
+    length, kept = cache.get_seq_length(), vars(cache).setdefault("peft_kernels_kept", {})
+    unread = isinstance(length, Tensor) and not length.is_cpu  # the host would have to wait
+    if unread or name not in kept or length == 0:
+        kept[name] = make()
+    return kept[name]
 
 
 class _Frame(threading.local):
@@ -48,6 +62,7 @@ class _Frame(threading.local):
     def open(self, layer: nn.Module | None, state: CallState | None) -> None:
         self.layer, self.state = layer, state
         self.ffn_input: Tensor | None = None
+        self.residual: Tensor | None = None  # what the running sub-layer's result will be added to
 
 
 frame = _Frame()
@@ -66,6 +81,8 @@ class Replay:
 
     def __call__(self, function: Any, *args: Any) -> Any:
         state: Any = function.keywords.get(KEYWORD) if isinstance(function, functools.partial) else None
+        if state is not None and state.watch is not None:  # what it sees may be differentiated
+            return function(*args)
         slots: list[Any] = [m.prefix_slot for m in self.layer.modules() if hasattr(m, "prefix_slot")] if state else []
         slots = [slot for slot in slots if slot.layer in state.prefixes.get(slot.kind, ())]
         backend, count, keywords = requested_backend(), len(args), replay_keywords(self.layer)

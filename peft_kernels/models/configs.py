@@ -1,11 +1,16 @@
 """Changing a model's attention implementation, and no other model's."""
 
+import contextlib
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedConfig
+
+
+def _holders(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if isinstance(vars(module).get("config"), PreTrainedConfig)]
 
 
 def switch_attention(model: nn.Module, choose: Callable[[Any], str | None]) -> None:
@@ -13,9 +18,7 @@ def switch_attention(model: nn.Module, choose: Callable[[Any], str | None]) -> N
 
     Other models may share the configurations, so this model gets copies of them all.
     """
-    holders: list[Any] = [
-        module for module in model.modules() if isinstance(vars(module).get("config"), PreTrainedConfig)
-    ]
+    holders = _holders(model)
     if not any(choose(module.config) for module in holders):
         return
     copies: dict[int, Any] = {}
@@ -23,3 +26,14 @@ def switch_attention(model: nn.Module, choose: Callable[[Any], str | None]) -> N
         module.config = own
         if name := choose(own):
             own._attn_implementation = {"": name}  # a plain name would reach its sub-configurations too
+
+
+@contextlib.contextmanager
+def switched_attention(model: nn.Module, name: str) -> Iterator[None]:
+    before: dict[Any, Any] = {module: module.config for module in _holders(model)}
+    switch_attention(model, lambda config: name)
+    try:
+        yield
+    finally:
+        for module, config in before.items():
+            module.config = config

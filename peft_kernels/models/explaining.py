@@ -1,15 +1,15 @@
 """`explain`: what runs where in an adapted or a fused model."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from torch import nn
 
 from peft_kernels.models import layer_reports
-from peft_kernels.models.anatomy import adapted_parts, find_stacks
+from peft_kernels.models.anatomy import Anatomy, find_stacks
 from peft_kernels.models.fusing import check_module
 from peft_kernels.models.layer_reports import Layer
-from peft_kernels.nn import Adapter, HyperGate, PrefixNetwork
+from peft_kernels.models.record import Named, adapted_models
+from peft_kernels.nn import PrefixNetwork
 
 
 @dataclass(frozen=True, repr=False)
@@ -64,12 +64,10 @@ def explain(model: nn.Module) -> Explanation:
     names = layer_reports.active_names(model)
     adapter, head = _peft_counts(model)
     base = _count(model) - adapter - head
-    for anatomy in adapted_parts(model):
-        for stack in anatomy.stacks:
-            layers += layer_reports.of_adapting(anatomy, stack, paths)
-        adaptation: Any = anatomy.stacks[0].module.adaptation
-        names.append(adaptation.name)
-        added = [m for m in anatomy.model.modules() if isinstance(m, (Adapter, HyperGate, PrefixNetwork))]
+    for anatomy in map(Anatomy, adapted_models(model)):
+        layers += layer_reports.of_adapting(anatomy, paths)
+        names.append(anatomy.model.adapter_record.name)
+        added = [m for named in anatomy.model.modules() if isinstance(named, Named) for m in named.values()]
         own_head = sum(_count(module, recurse=False) for module in anatomy.task_head())
         adapter += sum(m.length * m.features if isinstance(m, PrefixNetwork) else _count(m) for m in added)
         head, base = head + own_head, base - own_head - sum(map(_count, added))

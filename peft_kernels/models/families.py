@@ -1,6 +1,6 @@
 """Where each family of models keeps its sub-layers. A family is data: adding one touches this file alone."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 from peft_kernels.ops.arguments import check_choice
@@ -18,11 +18,12 @@ class SubLayer:
 
     For `adapt`, with paths from the layer:
         output: its last matrix.
-        inputs: an FFN's first matrices, of which a layer may lack some. Of two, the first is activated.
+        inputs: its first matrices, of which a layer may lack some: q to v, or an FFN's with the activated one first.
         activation: an FFN's.
         join: what is called with (the inner activations, x) and adds the residual, where a module does that.
         result: what returns the sub-layer's output h, where that is not `path`.
         dropout: the module or the rate with which the layer then drops from h.
+        norm: the one that comes before it, or with `pre_norm` false, after its residual.
         keywords: False for an attention that the layer does not hand its keyword arguments to.
     """
 
@@ -36,6 +37,8 @@ class SubLayer:
     join: str | None = None
     result: str | None = None
     dropout: str | None = None
+    norm: str | None = None
+    pre_norm: bool = True
     keywords: bool = True
 
     def __post_init__(self) -> None:
@@ -109,60 +112,79 @@ def _check_items(name: str, items: object, kind: type) -> None:
         raise TypeError(f"{name} must be a tuple of one {kind.__name__} or more, not {items!r}")
 
 
-def _attention(kind: str, path: str, shared: tuple[str, ...], output: str, **options: Any) -> SubLayer:
-    return SubLayer(kind, path, shared, output=f"{path}.{output}", **options)
+def _attention(kind: str, path: str, inputs: tuple[str, ...], output: str, norm: str, **options: Any) -> SubLayer:
+    """From the names of its children. Cross-attention's query has an input of its own."""
+    shared = inputs[kind == "cross" :] if len(inputs) == 3 else ()
+    paths = tuple(f"{path}.{name}" for name in inputs)
+    return SubLayer(kind, path, shared, inputs=paths, output=f"{path}.{output}", norm=norm, **options)
 
 
-def _ffn(
-    path: str, inputs: tuple[str, ...], activation: str, output: str, shared: tuple[str, ...] = (), **options: Any
-) -> SubLayer:
-    """From the names of its children."""
+def _ffn(path: str, inputs: tuple[str, ...], activation: str, output: str, norm: str, **options: Any) -> SubLayer:
     *first, activation, output = (f"{path}.{name}".lstrip(".") for name in (*inputs, activation, output))
-    return SubLayer("ffn", path, shared, inputs=tuple(first), activation=activation, output=output, **options)
+    shared = inputs[-2:] if len(inputs) > 1 else ()
+    return SubLayer(
+        "ffn", path, shared, inputs=tuple(first), activation=activation, output=output, norm=norm, **options
+    )
 
 
 def _bert(lm_head: str) -> Family:
-    def ending(path: str) -> dict[str, Any]:
-        return {"output": f"{path}.dense", "join": path, "result": f"{path}.dropout"}
+    def ending(sublayer: SubLayer, path: str) -> SubLayer:
+        return replace(
+            sublayer, output=f"{path}.dense", join=path, result=f"{path}.dropout", norm=f"{path}.LayerNorm",
+            pre_norm=False,
+        )  # fmt: skip
 
-    inner: dict[str, Any] = {"inputs": ("intermediate.dense",), "activation": "intermediate.intermediate_act_fn"}
     sublayers = (
-        SubLayer("self", "attention.self", ("query", "key", "value"), **ending("attention.output")),
-        SubLayer("cross", "crossattention.self", ("key", "value"), **ending("crossattention.output")),
-        SubLayer("ffn", "intermediate", **inner, **ending("output")),
+        ending(_attention("self", "attention.self", ("query", "key", "value"), "", ""), "attention.output"),
+        ending(_attention("cross", "crossattention.self", ("query", "key", "value"), "", ""), "crossattention.output"),
+        ending(_ffn("intermediate", ("dense",), "intermediate_act_fn", "", ""), "output"),
     )
     stack = Stack("encoder", "layer", sublayers)
     return Family((stack,), kv_heads="num_attention_heads", head_size="attention_head_size", lm_head=(lm_head,))
 
 
+def _bart(pre_norm: bool, masked: bool = True, **options: Any) -> Family:
+    own: dict[str, Any] = {"dropout": "dropout", "pre_norm": pre_norm}
+    sublayers = (
+        _attention("self", "self_attn", _QKV, "out_proj", "self_attn_layer_norm", **own),
+        _attention("cross", "encoder_attn", _QKV, "out_proj", "encoder_attn_layer_norm", **own),
+        _ffn("", ("fc1",), "activation_fn", "fc2", "final_layer_norm", **own),
+    )
+    stacks = Stack("encoder", "layers", sublayers, masked=masked), Stack("decoder", "layers", sublayers)
+    return Family(stacks, kv_heads="num_heads", **options)
+
+
+def _llama(ffn_norm: str) -> Family:
+    sublayers = (
+        _attention("self", "self_attn", _QKV, "o_proj", "input_layernorm"),
+        _ffn("mlp", ("gate_proj", "up_proj"), "act_fn", "down_proj", ffn_norm),
+    )
+    return Family((Stack("", "layers", sublayers),), kv_heads="config.num_key_value_heads")
+
+
 _QKV = ("q_proj", "k_proj", "v_proj")
-_GATED = ("gate_proj", "up_proj")
-_BART = (
-    _attention("self", "self_attn", _QKV, "out_proj", dropout="dropout"),
-    _attention("cross", "encoder_attn", _QKV[1:], "out_proj", dropout="dropout"),
-    _ffn("", ("fc1",), "activation_fn", "fc2", dropout="dropout"),
-)
 _T5 = (
-    _attention("self", "layer.0.SelfAttention", ("q", "k", "v"), "o", dropout="layer.0.dropout"),
-    _attention("cross", "layer.1.EncDecAttention", ("k", "v"), "o", dropout="layer.1.dropout"),
     *(
-        _ffn(f"{last}.DenseReluDense", ("wi", "wi_0", "wi_1"), "act", "wo", ("wi_0", "wi_1"), dropout=f"{last}.dropout")
-        for last in ("layer.1", "layer.2")
+        _attention(kind, f"{at}.{name}", ("q", "k", "v"), "o", f"{at}.layer_norm", dropout=f"{at}.dropout")
+        for kind, at, name in (("self", "layer.0", "SelfAttention"), ("cross", "layer.1", "EncDecAttention"))
+    ),
+    *(
+        _ffn(f"{at}.DenseReluDense", ("wi", "wi_0", "wi_1"), "act", "wo", f"{at}.layer_norm", dropout=f"{at}.dropout")
+        for at in ("layer.1", "layer.2")
     ),
 )
 _DISTILBERT = (
-    _attention("self", "attention", ("q_lin", "k_lin", "v_lin"), "out_lin"),
-    _ffn("ffn", ("lin1",), "activation", "lin2"),
+    _attention("self", "attention", ("q_lin", "k_lin", "v_lin"), "out_lin", "sa_layer_norm", pre_norm=False),
+    _ffn("ffn", ("lin1",), "activation", "lin2", "output_layer_norm", pre_norm=False),
 )
 _GPT2 = (
-    _attention("self", "attn", (), "c_proj"),
-    _attention("cross", "crossattention", (), "c_proj", keywords=False),
-    _ffn("mlp", ("c_fc",), "act", "c_proj"),
+    _attention("self", "attn", ("c_attn",), "c_proj", "ln_1"),
+    _attention("cross", "crossattention", ("q_attn", "c_attn"), "c_proj", "ln_cross_attn", keywords=False),
+    _ffn("mlp", ("c_fc",), "act", "c_proj", "ln_2"),
 )
-_LLAMA = (_attention("self", "self_attn", _QKV, "o_proj"), _ffn("mlp", _GATED, "act_fn", "down_proj", _GATED))
 _VIT = (
-    _attention("self", "attention", _QKV, "o_proj", dropout="dropout"),
-    _ffn("mlp", ("fc1",), "activation_fn", "fc2", dropout="dropout"),
+    _attention("self", "attention", _QKV, "o_proj", "layernorm_before", dropout="dropout"),
+    _ffn("mlp", ("fc1",), "activation_fn", "fc2", "layernorm_after", dropout="dropout"),
 )
 
 FAMILIES = {  # by `config.model_type`
@@ -174,16 +196,9 @@ FAMILIES = {  # by `config.model_type`
         head_size="attention_head_size",
         lm_head=("vocab_transform", "vocab_layer_norm", "vocab_projector"),
     ),
-    **dict.fromkeys(
-        ("bart", "mbart"),
-        Family((Stack("encoder", "layers", _BART), Stack("decoder", "layers", _BART)), kv_heads="num_heads"),
-    ),
-    "whisper": Family(
-        (Stack("encoder", "layers", _BART, masked=False), Stack("decoder", "layers", _BART)),
-        kv_heads="num_heads",
-        lm_head=("proj_out",),
-        task_heads=("projector", "classifier"),
-    ),
+    "bart": _bart(pre_norm=False),
+    "mbart": _bart(pre_norm=True),
+    "whisper": _bart(pre_norm=True, masked=False, lm_head=("proj_out",), task_heads=("projector", "classifier")),
     "t5": Family(
         (Stack("encoder", "block", _T5), Stack("decoder", "block", _T5)),
         kv_heads="n_heads",
@@ -191,10 +206,8 @@ FAMILIES = {  # by `config.model_type`
         task_heads=("qa_outputs",),
     ),
     "gpt2": Family((Stack("", "h", _GPT2),), kv_heads="num_heads"),
-    **dict.fromkeys(
-        ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text"),
-        Family((Stack("", "layers", _LLAMA),), kv_heads="config.num_key_value_heads"),
-    ),
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), _llama("post_attention_layernorm")),
+    **dict.fromkeys(("gemma2", "gemma3_text"), _llama("pre_feedforward_layernorm")),
     "vit": Family((Stack("", "layers", _VIT),), kv_heads="config.num_attention_heads"),
 }
 

@@ -9,36 +9,13 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from peft_kernels.backends.choice import FallbackWarning
-from peft_kernels.models import call_state, peft_lora, peft_prefix
+from peft_kernels.models import call_state, peft_lora, peft_prefix, siblings
 from peft_kernels.models.anatomy import FoundStack, find_stacks, misplaced
+from peft_kernels.models.changes import FUSED
 from peft_kernels.models.configs import switch_attention
 from peft_kernels.models.stand_in import ORIGINALS, STAND_INS, original_of, own_eager
 
 Model = TypeVar("Model", bound=nn.Module)
-
-
-class Changes:
-    """What `fuse` added to one module, which holds this as `fused_changes`. A copy of the model gets its own."""
-
-    def __init__(self) -> None:
-        self.handles: list[Any] = []
-        self.attributes: list[str] = []
-
-
-def _change(module: Any, *handles: Any, **attributes: Any) -> None:
-    changes = vars(module).setdefault("fused_changes", Changes())
-    changes.handles += handles
-    changes.attributes += attributes
-    vars(module).update(attributes)
-
-
-def _undo_changes(model: nn.Module) -> None:
-    for module in model.modules():
-        changes = vars(module).pop("fused_changes", Changes())
-        for handle in changes.handles:
-            handle.remove()
-        for name in changes.attributes:
-            del vars(module)[name]
 
 
 def check_module(model: object) -> None:
@@ -78,9 +55,7 @@ def _fuse_attention(model: nn.Module, stacks: list[FoundStack]) -> None:
 def _share_inputs(stack: FoundStack) -> None:
     for parent, sublayer in stack.modules("self", "cross", "ffn"):
         if sum(isinstance(getattr(parent, name, None), peft_lora.FusedLora) for name in sublayer.shared) > 1:
-            opening = parent.register_forward_pre_hook(peft_lora.open_siblings)
-            closing = parent.register_forward_hook(peft_lora.close_siblings, always_call=True)
-            _change(parent, opening, closing, shared_input=sublayer.shared)
+            FUSED.change(parent, *siblings.share_input(parent, sublayer.shared))
 
 
 def takes_peft_prefix(stack: FoundStack) -> bool:
@@ -89,14 +64,14 @@ def takes_peft_prefix(stack: FoundStack) -> bool:
 
 def _carry_prefix(stack: FoundStack) -> None:
     beginning = stack.module.register_forward_pre_hook(peft_prefix.begin_pass, with_kwargs=True)
-    _change(
+    FUSED.change(
         stack.module, beginning, stack.module.register_forward_hook(peft_prefix.end_pass, always_call=True), paused=[]
     )
     for attention, _ in stack.modules("self"):
         if (name := peft_prefix.cache_name(attention)) and getattr(attention, "layer_idx", None) is not None:
             handle = attention.register_forward_pre_hook(peft_prefix.lend_prefix, with_kwargs=True)
             slot = call_state.PrefixSlot("self", attention.layer_idx, gated=True)
-            _change(attention, handle, prefix_slot=slot, cache_name=name)
+            FUSED.change(attention, handle, prefix_slot=slot, cache_name=name)
 
 
 def _fuse_prefixes(model: nn.Module, stacks: list[FoundStack], carried: set[nn.Module]) -> None:
@@ -107,7 +82,7 @@ def _fuse_prefixes(model: nn.Module, stacks: list[FoundStack], carried: set[nn.M
             get_prompt, replicate = (
                 functools.partial(f, tuned) for f in (peft_prefix.shared_prompt, peft_prefix.replicate)
             )
-            _change(tuned, get_prompt=get_prompt, _replicate_for_data_parallel=replicate)
+            FUSED.change(tuned, get_prompt=get_prompt, _replicate_for_data_parallel=replicate)
         carried = carried | own
     for stack in stacks:
         if stack.module in carried:
@@ -138,7 +113,7 @@ def fuse(model: Model) -> Model:
         warnings.warn(f"attention is not fused: {reason}", FallbackWarning, stacklevel=2)
 
     carried = {stack.module for stack in stacks if takes_peft_prefix(stack)}
-    _undo_changes(model)
+    FUSED.undo(model)
     _fuse_attention(model, stacks)
     for layer in filter(peft_lora.can_fuse, model.modules()):
         peft_lora.fuse_layer(layer)
@@ -150,14 +125,14 @@ def fuse(model: Model) -> Model:
         _share_inputs(stack)
     _fuse_prefixes(model, stacks, carried)
     for module in filter(_calls_checkpointed_layers, model.modules()):
-        _change(module, module.register_forward_pre_hook(call_state.prepare_replay))
+        FUSED.change(module, module.register_forward_pre_hook(call_state.prepare_replay))
     return model
 
 
 def unfuse(model: Model) -> Model:
     """Take out all that `fuse` put in, in place, and return the model. What `adapt` added stays."""
     check_module(model)
-    _undo_changes(model)
+    FUSED.undo(model)
     switch_attention(model, lambda config: ORIGINALS.get(config._attn_implementation))
     for module in model.modules():
         call_state.remove_replay(module)

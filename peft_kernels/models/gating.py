@@ -40,7 +40,7 @@ class KeptGates(DynamicLayer):
         self.keys, self.values, self.is_initialized = None, None, False
 
 
-def _cache_in(arguments: dict[str, Any]) -> Any:
+def cache_in(arguments: dict[str, Any]) -> Any:
     return next((arguments[name] for name in CACHE_NAMES if arguments.get(name) is not None), None)
 
 
@@ -79,12 +79,13 @@ def _checked_ids(task_ids: Any, tasks: int) -> Tensor:
     return task_ids
 
 
-def begin(grid: HyperGrid | None, causal: bool, masked: bool, arguments: dict[str, Any]) -> Gating | None:
-    """From the arguments of a stack's call, by name."""
+def refuse_needless_ids(grid: HyperGrid | None, arguments: dict[str, Any]) -> None:
     if (grid is None or grid.tasks is None) and arguments.get(TASK_IDS) is not None:
         raise ValueError(f"{TASK_IDS} is given, but the model was not adapted with HyperGrid(tasks=...)")
-    if grid is None:
-        return None
+
+
+def begin(grid: HyperGrid, causal: bool, masked: bool, inserted: int, arguments: dict[str, Any]) -> Gating:
+    """From the arguments of a stack's call, by name. `inserted` counts a prompt's vectors before the first token."""
     mask = arguments.get("attention_mask") if masked else None
     name = next((name for name in (*_TOKENS, *_SIGNALS) if arguments.get(name) is not None), None)
     if name is None:
@@ -94,20 +95,23 @@ def begin(grid: HyperGrid | None, causal: bool, masked: bool, arguments: dict[st
         length = 1 if mask is None else mask.shape[-1]
     if grid.tasks is not None:
         ids = _checked_ids(arguments.get(TASK_IDS), grid.tasks)
-        packs = causal and not arguments.get("use_cache") and _cache_in(arguments) is None  # as transformers' masks do
+        packs = causal and not arguments.get("use_cache") and cache_in(arguments) is None  # as transformers' masks do
         positions = arguments.get("position_ids") if packs else None
         return Gating(sequences.of_tasks(mask, positions, batch, length, len(ids)), ids)
-    cache: Any = _cache_in(arguments) if causal else None
+    cache: Any = cache_in(arguments) if causal else None
     kept = _kept_gates(cache)
     past = None if kept is None else cache.get_seq_length()
     found = sequences.of_first_tokens(mask, batch, length, causal, past)
+    if inserted:
+        rows = torch.arange(batch, device=arguments[name].device) * length
+        found = found._replace(first=(rows if found.first is None else found.first) + inserted)
     return Gating(found, kept=kept, made={} if causal and (kept is None or mask is not None) else None)
 
 
 def keep(gating: Gating, arguments: dict[str, Any], output: Any) -> None:
     """At the end of a decoder's pass."""
     values = output.values() if isinstance(output, dict) else output
-    caches = [cache for cache in (_cache_in(arguments), *values) if isinstance(cache, Cache)]
+    caches = [cache for cache in (cache_in(arguments), *values) if isinstance(cache, Cache)]
     if gating.made and caches and hasattr(caches[0], "cross_attention_cache"):
         layers, first = caches[0].cross_attention_cache.layers, next(iter(gating.made.values()))
         if layers and isinstance(layers[-1], KeptGates):

@@ -10,12 +10,15 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from peft_kernels.backends import choice
-from peft_kernels.models import peft_lora
+from peft_kernels.models import linears, peft_lora
 from peft_kernels.models.anatomy import Anatomy, FoundStack, misplaced
 from peft_kernels.models.attention import IMPLEMENTATION
 from peft_kernels.models.families import FAMILIES
 from peft_kernels.models.fusing import attention_obstacle, peft_models, takes_peft_prefix
+from peft_kernels.models.record import Named
 from peft_kernels.models.stand_in import ORIGINALS, VENDOR_ON_GPU, original_of
+from peft_kernels.nn import HyperGate, PrefixNetwork
+from peft_kernels.nn.vectors import BiasChange, PromptVectors
 from peft_kernels.ops.arguments import product_dtype
 from peft_kernels.ops.hypergrid_linear.api import kernel_limit as grid_limit
 from peft_kernels.ops.low_rank.api import kernel_limit as rank_limit
@@ -50,25 +53,31 @@ def _backend(layer: nn.Module, limit: str | None, own: str = "reference") -> tup
     return chosen.backend, "asked for by name" if chosen.backend == "reference" else None
 
 
-def of_adapting(anatomy: Anatomy, stack: FoundStack, paths: Paths) -> Iterator[Layer]:
-    adaptation: Any = stack.module.adaptation
-    prefix = next((str(delta) for delta in adaptation.deltas if delta.form == "prefix"), "attention")
-    for layer, sublayer in stack.sublayers:
-        if sublayer.site == "attention":
-            attention: Any = layer.get_submodule(sublayer.path)
-            implementation = attention.config._attn_implementation
-            if implementation == IMPLEMENTATION:
-                yield Layer(paths[attention], prefix, *_backend(layer, head_size_limit(anatomy.kv_shape(attention)[1])))
-            else:
-                yield Layer(paths[attention], prefix, "none", f"the attention implementation is {implementation!r}")
-        elif adaptation.grid is not None:
-            linear: Any = layer.get_submodule(str(sublayer.output))
-            yield Layer(paths[linear], str(adaptation.grid), *_backend(layer, grid_limit(max(linear.weight.shape))))
-        for delta in adaptation.deltas:
-            if delta.site == sublayer.site:
-                limit = rank_limit(delta.rank, anatomy.model.config.hidden_size)
-                host = layer.get_submodule(sublayer.host_path("parallel"))
-                yield Layer(paths[host], str(delta), *_backend(layer, limit))
+def _limit(host: nn.Module, module: Any) -> str | None:
+    if isinstance(module, HyperGate):
+        return grid_limit(max(linears.shape_of(host)))
+    return rank_limit(module.down.shape[-2], max(module.down.shape[-1], module.up.shape[-2]))
+
+
+def of_adapting(anatomy: Anatomy, paths: Paths) -> Iterator[Layer]:
+    """In the model's order."""
+    heads: dict[Any, str] = {a: "attention" for stack in anatomy.stacks for a, _ in stack.modules("self", "cross")}
+    for stack in anatomy.stacks:
+        adaptation: Any = stack.module.adaptation
+        for attribute, kind, layers in adaptation.networks:
+            attentions = [attention for attention, _ in stack.modules(kind)]
+            heads |= {attentions[index]: str(getattr(stack.module, attribute)._method) for index in layers}
+    for host in anatomy.model.modules():
+        if host in heads and (implementation := host.config._attn_implementation) != IMPLEMENTATION:
+            yield Layer(paths[host], heads[host], "none", f"the attention implementation is {implementation!r}")
+        elif host in heads:
+            yield Layer(paths[host], heads[host], *_backend(host, head_size_limit(anatomy.kv_shape(host)[1])))
+        for named in (child for child in host.children() if isinstance(child, Named)):
+            [module], method = named.values(), str(named._method)
+            if isinstance(module, (BiasChange, PromptVectors)):
+                yield Layer(paths[host], method, "torch", "it needs no kernel")
+            elif not isinstance(module, PrefixNetwork):
+                yield Layer(paths[host], method, *_backend(host, _limit(host, module)))
 
 
 def tuner_layers(model: nn.Module) -> list[Any]:

@@ -1,14 +1,23 @@
-"""A base model's linear layer that `adapt` has changed: the same object, with a subclass in place of its class."""
+"""A base model's matrix with LoRA, BitFit or HyperGrid on it.
+
+A plain linear layer stays the same object, with a subclass in place of its class, and makes one fused call. Any other
+module, such as a quantised layer or a norm, is called as before, and a hook adds to its result.
+"""
 
 import types
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from peft_kernels import ops
+from peft_kernels.models import siblings
 from peft_kernels.models.call_state import frame
+from peft_kernels.models.changes import ADAPTED
 from peft_kernels.models.gating import gate_of
+
+LINEARS = (nn.Linear, Conv1D)
 
 
 def weight_of(linear: Any) -> Tensor:
@@ -16,21 +25,53 @@ def weight_of(linear: Any) -> Tensor:
     return linear.weight.T if isinstance(linear, Conv1D) else linear.weight
 
 
+def shape_of(linear: Any) -> tuple[int, int]:
+    """(out, in), of a quantised layer too."""
+    return (linear.nf, linear.nx) if isinstance(linear, Conv1D) else (linear.out_features, linear.in_features)
+
+
+def _bias(linear: Any) -> Tensor | None:
+    bias = linear.bias
+    for change in getattr(linear, "bitfit", {}).values():
+        bias = change(linear.weight.new_zeros(shape_of(linear)[0]) if bias is None else bias)
+    return bias
+
+
 def _gated(linear: Any, h: Tensor) -> Tensor:
-    state, x = frame.state, frame.ffn_input
+    state, x, residual = frame.state, frame.ffn_input, frame.residual
     if state is None or state.gating is None or x is None:
         raise RuntimeError("a layer with HyperGrid was called on its own; the whole model finds its sequences")
     [network] = linear.hypergrid.values()
     gate = gate_of(network, linear.gate_slot, state.gating, frame.layer, x, h)
-    frame.ffn_input = x  # a learned x0 has been through the FFN's first matrix since
+    frame.ffn_input, frame.residual = x, residual  # a learned x0 has been through the FFN's first matrix since
     offsets = state.gating.sequences.offsets
     offsets = None if offsets is None else offsets.to(h.device)
-    return ops.hypergrid_linear(h, weight_of(linear), linear.bias, gate, cu_seqlens=offsets, backend=state.backend)
+    return ops.hypergrid_linear(h, weight_of(linear), _bias(linear), gate, cu_seqlens=offsets, backend=state.backend)
+
+
+def _shared_update(linear: Any) -> Any:
+    """The update, where its weights may be read without calling it: FSDP2 gathers them in a pre-hook."""
+    updates = getattr(linear, "lora", {}).values() if isinstance(linear, Adapted) else ()
+    return next((u for u in updates if not (u._forward_pre_hooks or u._forward_hooks)), None)
 
 
 class Adapted(nn.Module):
-    def forward(self, x: Tensor) -> Tensor:
-        return _gated(self, x)
+    def forward(self: Any, x: Tensor) -> Tensor:
+        if (result := siblings.take_result(self, x)) is not None:
+            return result
+        gated = _gated(self, x) if hasattr(self, "hypergrid") else None
+        if not hasattr(self, "lora"):
+            return F.linear(x, weight_of(self), _bias(self)) if gated is None else gated
+        [update] = self.lora.values()
+        if gated is not None:
+            return update(x, base=gated)
+        others = [other for other in siblings.take_waiting(self) if _shared_update(other) is not None]
+        if not others or _shared_update(self) is None:
+            return update(x, weight_of(self), _bias(self))
+        projections = [_shared_update(layer).projection(weight_of(layer), _bias(layer)) for layer in (self, *others)]
+        result, *theirs = ops.lora_linears(x, projections)
+        siblings.leave_results(others, x, theirs)
+        return result
 
 
 class AdaptedLinear(Adapted, nn.Linear):
@@ -44,14 +85,25 @@ class AdaptedConv1D(Adapted, Conv1D):
 _CLASSES: dict[type, type] = {nn.Linear: AdaptedLinear, Conv1D: AdaptedConv1D}
 
 
-def check_plain(linear: nn.Module, path: str, method: object) -> None:
-    if type(linear) not in _CLASSES:
-        raise ValueError(f"{method} needs the weight of {path}, which is a {type(linear).__name__}, not a plain linear")
-    if "forward" in vars(linear) and "_old_forward" not in vars(linear):
-        raise ValueError(f"{method} has to run {path}, whose forward has been replaced")
+def _add_to_result(module: Any, args: tuple[Tensor, ...], y: Tensor) -> Tensor:
+    for update in getattr(module, "lora", {}).values():
+        y = update(args[0], base=y)
+    for change in getattr(module, "bitfit", {}).values():
+        y = change(y, 1 if isinstance(module, (nn.Conv1d, nn.Conv2d)) else -1)
+    return y
 
 
-def take_over(linear: Any) -> None:
-    linear.__class__ = _CLASSES[type(linear)]
-    if "_old_forward" in vars(linear):  # what accelerate calls in a model with a device map
-        linear._old_forward = types.MethodType(Adapted.forward, linear)
+def is_plain(module: Any) -> bool:
+    """Whether a subclass can do its work. accelerate's `forward`, for a device map, can be pointed at that."""
+    replaced = "forward" in vars(module) and "_old_forward" not in vars(module)
+    known = type(module) in (*_CLASSES, *_CLASSES.values())
+    return known and not replaced and type(module.weight) is nn.Parameter
+
+
+def take_over(module: Any) -> None:
+    if not is_plain(module):
+        ADAPTED.change(module, module.register_forward_hook(_add_to_result, prepend=True))
+        return
+    ADAPTED.change(module, __class__=_CLASSES[type(module)])
+    if "_old_forward" in vars(module):
+        ADAPTED.change(module, _old_forward=types.MethodType(Adapted.forward, module))

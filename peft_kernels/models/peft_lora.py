@@ -6,7 +6,6 @@ every call reads afresh, and whatever the op does not cover goes to peft's own `
 
 import functools
 import sys
-import threading
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from peft_kernels import ops
 from peft_kernels.backends import choice
+from peft_kernels.models import siblings
 from peft_kernels.ops.arguments import autocast_dtype, product_dtype
 from peft_kernels.ops.low_rank.api import kernel_limit
 
@@ -138,44 +138,9 @@ def _runs_fused(layer: Any, x: Tensor) -> bool:
     return requested != "auto" or choice.backend_for(requested, x.device, dtype, size_limit(layer)) != "reference"
 
 
-class _Siblings(threading.local):
-    """The layers that the module now running calls with one input, and the results that await them.
-
-    The first to be called computes for all. This lasts for one call of that module, which checkpointing
-    replays as a whole. A compiled graph does without: it may not change outside state under checkpointing.
-    """
-
-    def __init__(self) -> None:
-        self.waiting: list[Any] = []
-        self.results: dict[nn.Module, tuple[Tensor, int, Tensor]] = {}  # its input, that input's version, its result
-
-
-_siblings = _Siblings()
-
-
-def open_siblings(parent: Any, args: Any) -> None:
-    if not torch.compiler.is_compiling():
-        layers = [parent._modules.get(name) for name in parent.shared_input]
-        _siblings.waiting, _siblings.results = [layer for layer in layers if isinstance(layer, FusedLora)], {}
-
-
-def close_siblings(parent: Any, args: Any, output: Any) -> None:
-    if not torch.compiler.is_compiling():
-        _siblings.waiting, _siblings.results = [], {}
-
-
-def _version(x: Tensor) -> int:
-    return 0 if x.is_inference() else x._version
-
-
 def _joiners(layer: Any, name: str, x: Tensor) -> list[Any]:
-    """The siblings that can run now. One with a pre-hook cannot: that may change its input or gather its weights."""
-    if torch.compiler.is_compiling() or layer not in _siblings.waiting:
-        return []
-    others, _siblings.waiting = [other for other in _siblings.waiting if other is not layer], []
-    others = [
-        o for o in others if not o._forward_pre_hooks and o.in_features == layer.in_features and _runs_fused(o, x)
-    ]
+    others: list[Any] = [other for other in siblings.take_waiting(layer) if isinstance(other, FusedLora)]
+    others = [other for other in others if other.in_features == layer.in_features and _runs_fused(other, x)]
     dtype = layer.lora_A[name].weight.dtype
     return [other for other in others if active_adapters(other) == [name] and other.lora_A[name].weight.dtype == dtype]
 
@@ -184,17 +149,14 @@ class FusedLora(nn.Module):
     """Comes before peft's class in a fused layer's bases."""
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if not torch.compiler.is_compiling() and self in _siblings.results:
-            given, version, result = _siblings.results.pop(self)
-            if given is x and version == _version(x) and not (args or kwargs):
-                return result
+        if (result := siblings.take_result(self, x)) is not None and not (args or kwargs):
+            return result
         if args or kwargs or not _runs_fused(self, x):
             return super().forward(x, *args, **kwargs)
         first, *others = active_adapters(self)
         joiners = _joiners(self, first, x)
         result, *theirs = ops.lora_linears(x, [_projection(layer, first, x) for layer in (self, *joiners)])
-        for layer, own in zip(joiners, theirs, strict=True):
-            _siblings.results[layer] = (x, _version(x), own)
+        siblings.leave_results(joiners, x, theirs)
         for name in others:
             [result] = ops.lora_linears(x, [_projection(self, name, x, result)])
         return result

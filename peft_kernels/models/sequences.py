@@ -26,10 +26,15 @@ def visible(mask: Tensor) -> Tensor:
     return mask > _UNSEEN if mask.is_floating_point() else mask.bool()
 
 
+def real_tokens(mask: Tensor) -> Tensor:
+    """[B or 1, keys], from a 2-D or a 4-D mask."""
+    return mask.bool() if mask.dim() == 2 else visible(mask[:, 0]).any(1)
+
+
 def _check_mask(mask: Any) -> None:
     if mask is not None and not (isinstance(mask, Tensor) and mask.dim() in (2, 4)):
         kind = f"has shape {list(mask.shape)}" if isinstance(mask, Tensor) else f"is a {type(mask).__name__}"
-        raise ValueError(f"attention_mask {kind}; HyperGrid finds the sequences in a 2-D or a 4-D tensor")
+        raise ValueError(f"attention_mask {kind}; sequences are found in a 2-D or a 4-D tensor")
 
 
 def _packed_starts(mask: Tensor | None, positions: Tensor | None, batch: int, length: int) -> Tensor | None:
@@ -44,6 +49,11 @@ def _packed_starts(mask: Tensor | None, positions: Tensor | None, batch: int, le
     else:
         return None
     return starts.expand(batch, length) if bool((starts.sum(-1) > 1).any()) else None
+
+
+def is_packed(mask: Any, positions: Tensor | None, batch: int, length: int) -> bool:
+    _check_mask(mask)
+    return _packed_starts(mask, positions, batch, length) is not None
 
 
 def _cut_at(starts: Tensor) -> Sequences:
@@ -76,7 +86,7 @@ def of_first_tokens(mask: Any, batch: int, length: int, causal: bool, past: Tens
         return _cut_at(F.pad(starts[:, 1:], (1, 0), value=True))
     if mask is None:
         return Sequences()
-    real = (mask.bool() if mask.dim() == 2 else visible(mask[:, 0]).any(1)).expand(batch, -1)
+    real = real_tokens(mask).expand(batch, -1)
     column = real.byte().argmax(-1) - (0 if past is None else past)
     begun, rows = real.any(-1) & (column < 0), torch.arange(batch, device=mask.device)
     first = rows * length + column.clamp(0, length - 1)

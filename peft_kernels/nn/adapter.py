@@ -1,6 +1,5 @@
 """The bottleneck adapter."""
 
-import math
 from typing import Literal
 
 import torch
@@ -30,6 +29,21 @@ def check_options(rank: int, scale: Scale, activation: str | None, dropout: floa
     check_activation(activation)
     check_rate("dropout", dropout)
     check_choice("init", init, ("lora", "bert"))
+
+
+def make_scale(scale: Scale, like: Tensor) -> nn.Parameter | float:
+    return nn.Parameter(like.new_empty(1)) if scale == "learned" else float(scale)
+
+
+def initialise(init: str, down: Tensor, up: Tensor, scale: Tensor | float) -> None:
+    if init == "lora":  # Kaiming-uniform with a = √5, over the last axis
+        nn.init.uniform_(down, -(bound := down.shape[-1] ** -0.5), bound)
+        nn.init.zeros_(up)
+    else:
+        nn.init.normal_(down, std=0.02)
+        nn.init.normal_(up, std=0.02)
+    if isinstance(scale, Tensor):
+        nn.init.ones_(scale)
 
 
 class Adapter(nn.Module):
@@ -73,21 +87,14 @@ class Adapter(nn.Module):
 
         self.down, self.down_bias = parameter(rank, width), parameter(rank)
         self.up, self.up_bias = parameter(width, rank), parameter(width)
-        self.scale = parameter(1) if scale == "learned" else float(scale)
+        self.scale = make_scale(scale, self.up)
         self.activation, self.dropout, self.init = activation, dropout, init
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        if self.init == "lora":
-            nn.init.kaiming_uniform_(self.down, a=math.sqrt(5))
-            nn.init.zeros_(self.up)
-        else:
-            nn.init.normal_(self.down, std=0.02)
-            nn.init.normal_(self.up, std=0.02)
+        initialise(self.init, self.down, self.up, self.scale)
         nn.init.zeros_(self.down_bias)
         nn.init.zeros_(self.up_bias)
-        if isinstance(self.scale, Tensor):
-            nn.init.ones_(self.scale)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         check_tensor("x", x, None, FLOATS)

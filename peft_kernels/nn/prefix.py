@@ -50,6 +50,8 @@ class PrefixNetwork(nn.Module):
         self.embedding = nn.Parameter(
             torch.empty(length, self.features if hidden is None else width, device=device, dtype=dtype)
         )
+        self.start: Tensor | None
+        self.register_buffer("start", None)
         self.mlp = None
         if hidden is not None:
             check_count("hidden", hidden)
@@ -69,9 +71,24 @@ class PrefixNetwork(nn.Module):
             else:
                 nn.init.normal_(parameter, std=0.02)
 
+    @torch.no_grad()
+    def start_from(self, prefixes: Sequence[KeysAndValues]) -> None:
+        """Make these the prefixes. A network cannot be solved for them, so it learns the change from them."""
+        vectors = torch.cat([torch.stack(pair).permute(2, 0, 1, 3).flatten(1) for pair in prefixes], dim=1)
+        if self.mlp is None:
+            self.embedding.copy_(vectors)
+        else:
+            self.start = vectors.to(self.embedding)
+            for parameter in self.mlp[-1].parameters():
+                parameter.zero_()
+
+    def vectors(self) -> Tensor:
+        """`[L, features]`: what `embedding` holds where there is no network."""
+        vectors = self.embedding if self.mlp is None else self.mlp(self.embedding)
+        return vectors if self.start is None else vectors + self.start
+
     def forward(self) -> list[KeysAndValues]:
-        vectors = self.embedding if self.mlp is None else self.mlp(self.embedding)  # [L, features]
-        parts = vectors.split([2 * heads * size for heads, size in self.shapes], dim=1)
+        parts = self.vectors().split([2 * heads * size for heads, size in self.shapes], dim=1)
         layers = [
             part.unflatten(1, (2, *shape)).permute(1, 2, 0, 3) for part, shape in zip(parts, self.shapes, strict=True)
         ]

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from peft_kernels.models.watching import evaluating
 from peft_kernels.nn import HyperGate
 from peft_kernels.plots import heat_maps
-from peft_kernels.training.tasks import Encoder, Task, evaluating
+from peft_kernels.training.tasks import Encoder, Task
 
 Gates = dict[str, dict[str, Tensor]]  # by task, then by the gated matrix's path: [rows, cols]
 

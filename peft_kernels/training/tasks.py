@@ -1,6 +1,5 @@
 """Tasks, and turning their examples into a model's inputs."""
 
-import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from peft_kernels.models.anatomy import adapted_parts
+from peft_kernels.models.record import adapted_models
 from peft_kernels.ops.arguments import check_count
 
 Example = tuple[str, str | int]
@@ -68,8 +67,8 @@ class Encoder:
 
     def __init__(self, model: Any, tokenizer: Any, tasks: Sequence[Task]) -> None:
         check_tasks(tasks)
-        adaptations: list[Any] = [part.stacks[0].module.adaptation for part in adapted_parts(model)]
-        known = next((a.grid.tasks for a in adaptations if a.grid is not None), None)
+        grids = [part.adapter_record.grid for part in adapted_models(model)]
+        known = next((grid.tasks for grid in grids if grid is not None), None)
         if known is None:
             check_prefixes(tasks, tokenizer)
         elif len(tasks) > known:
@@ -121,15 +120,3 @@ class Encoder:
         for start in range(0, len(order), size):
             indices = order[start : start + size]
             yield indices, {name: t.to(device) for name, t in self.collate([rows[i] for i in indices]).items()}
-
-
-@contextlib.contextmanager
-def evaluating(model: torch.nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes.items():
-            module.training = training

@@ -133,4 +133,4 @@ def test_ddp_and_fsdp2_on_two_processes(target, tmp_path):
     finally:
         for process in processes:
             process.kill()
-    assert [output.count("matches") for output in outputs] == [8, 8], outputs[0] + outputs[1]
+    assert [output.count("matches") for output in outputs] == [11, 11], outputs[0] + outputs[1]

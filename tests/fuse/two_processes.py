@@ -1,5 +1,5 @@
 """One of two processes: `two_processes.py RENDEZVOUS RANK`. Each way of sharing out a fused model must give the
-gradients that plain peft gives on one process."""
+gradients that plain peft gives on one process, and so must an adapted one, whose checkpoint must be whole."""
 
 import copy
 import os
@@ -9,27 +9,33 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from harness.families import assert_alike, batch, results, trainable, with_lora, with_prefix
+from harness.families import assert_alike, base, batch, results, stirred, trainable, with_lora, with_prefix
 from torch.distributed.fsdp import fully_shard
 
 import peft_kernels as pk
 from peft_kernels.backends import native
+from peft_kernels.checkpoint.base_model import gathered
 
 
 def ddp(model):
     return torch.nn.parallel.DistributedDataParallel(pk.fuse(model))
 
 
+def shard(model, endings):
+    mesh = dist.init_device_mesh("cpu", (2,))
+    for path, module in reversed(list(model.named_modules())):
+        if not path or path.endswith(("layers.0", "layers.1", *endings)):
+            fully_shard(module, mesh=mesh)
+    return model
+
+
 def sharded(*endings, fuse_first=True, checkpointing=False):
     def wrap(model):
-        mesh = dist.init_device_mesh("cpu", (2,))
         if fuse_first:
             pk.fuse(model)
         if checkpointing:
             model.gradient_checkpointing_enable()
-        for path, module in reversed(list(model.named_modules())):
-            if not path or path.endswith(("layers.0", "layers.1", *endings)):
-                fully_shard(module, mesh=mesh)
+        shard(model, endings)
         return model if fuse_first else pk.fuse(model)
 
     return wrap
@@ -45,6 +51,23 @@ WAYS = {  # and how many LoRA kernels a forward pass launches
     "FSDP2 on each LoRA layer": (with_lora, sharded("_proj"), 14),
     "FSDP2 first": (with_lora, sharded("_proj", fuse_first=False), 14),
 }
+
+
+def check_adapted(rank, folder):
+    methods = pk.MAM(3, 4, 2.0, 8), pk.LoRA(2), pk.MultiHeadAdapter(3), pk.Pfeiffer(4), pk.Prompt(2), pk.BitFit()
+    for name, endings in (("DDP", None), ("FSDP2", ()), ("FSDP2 on each part", ("model", "_proj", ".default"))):
+        torch.manual_seed(0)
+        plain, batches = base(), [batch(), batch()]
+        whole = stirred(pk.adapt(copy.deepcopy(plain), *methods))
+        model = copy.deepcopy(whole)
+        expected = {path: grad / 2 for path, grad in results(whole, *batches).items() if path != "loss"}
+        wrapped = torch.nn.parallel.DistributedDataParallel(model) if endings is None else shard(model, endings)
+        wrapped(**batches[rank]).loss.backward()
+        assert_alike({path: gathered(p.grad) for path, p in trainable(model).items()}, expected)
+        pk.save(wrapped, f"{folder}-{name}")
+        dist.barrier()
+        torch.testing.assert_close(pk.load(plain, f"{folder}-{name}").state_dict(), whole.state_dict(), rtol=0, atol=0)
+        print("adapted,", name, "matches", flush=True)
 
 
 def main(rendezvous, rank):
@@ -68,6 +91,7 @@ def main(rendezvous, rank):
         assert_alike(grads, expected)
         assert "Fused" not in repr([type(module) for module in pk.unfuse(model).modules()]), name
         print(name, "matches", flush=True)
+    check_adapted(rank, rendezvous.removeprefix("file://"))
     dist.destroy_process_group()
 
 

@@ -77,7 +77,7 @@ def by_hand(base, input_ids, attention_mask, scale=2.0):
         total = x + h + adapter(x, f"{path}.parallel", scale) + adapter(h, f"{path}.dropout.sequential")
         return F.layer_norm(total, [32], weights[f"{path}.LayerNorm.weight"], weights[f"{path}.LayerNorm.bias"], 1e-12)
 
-    network = "encoder.prefixes.self.default"
+    network = "encoder.self_prefix.default"
     vectors = weights.get(f"{network}.embedding", next(iter(weights.values())).new_zeros(0, 128))
     if f"{network}.mlp.0.weight" in weights:
         vectors = linear(linear(vectors, f"{network}.mlp.0").tanh(), f"{network}.mlp.2")
@@ -93,3 +93,11 @@ def by_hand(base, input_ids, attention_mask, scale=2.0):
         x = join(x, heads.transpose(1, 2).flatten(2), f"{layer}.attention.output")
         x = join(x, F.gelu(linear(x, f"{layer}.intermediate.dense")), f"{layer}.output")
     return x
+
+
+def snapshot(model):
+    modules = [
+        (name, sorted(vars(m)), len(m._forward_pre_hooks), len(m._forward_hooks)) for name, m in model.named_modules()
+    ]
+    parameters = [(name, p.requires_grad, p.dtype) for name, p in model.named_parameters()]
+    return modules, parameters, model.config._attn_implementation

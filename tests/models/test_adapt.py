@@ -6,17 +6,9 @@ import inspect
 import pytest
 import torch
 import transformers
-from harness.models import FAMILIES, MAM, adapted, batch, gradients, pickled, tiny, trainable
+from harness.models import FAMILIES, MAM, adapted, batch, gradients, pickled, snapshot, tiny, trainable
 
 import peft_kernels as pk
-
-
-def snapshot(model):
-    modules = [
-        (name, sorted(vars(m)), len(m._forward_pre_hooks), len(m._forward_hooks)) for name, m in model.named_modules()
-    ]
-    parameters = [(name, p.requires_grad, p.dtype) for name, p in model.named_parameters()]
-    return modules, parameters, model.config._attn_implementation
 
 
 @pytest.mark.parametrize("family", FAMILIES)

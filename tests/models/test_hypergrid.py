@@ -178,7 +178,7 @@ def test_positions_cut_no_sequence_where_the_attention_does_not(target):
     ids, positions = torch.randint(3, 50, (2, 1, 6), device=target.device)[0], torch.arange(6, device=target.device) % 3
     encoder = gated("t5", target).eval().encoder
     assert torch.equal(encoder(ids, position_ids=positions[None])[0], encoder(ids)[0])
-    with pytest.raises(ValueError, match="has 1 rows; to pack.*use_cache=False"):
+    with pytest.raises(ValueError, match=r"has 1 rows; to pack.*use_cache=False"):
         gated("llama", target)(ids, position_ids=positions[None], task_ids=IDS[:2])
 
 

@@ -147,7 +147,7 @@ def test_self_and_cross_attention_each_have_a_prefix(target):
     out = model(
         batch(device=target.device)["input_ids"], encoder_hidden_states=torch.randn(3, 5, 32, device=target.device)
     )
-    embeddings = [model.encoder.prefixes[kind]["default"].embedding for kind in ("self", "cross")]
+    embeddings = [getattr(model.encoder, f"{kind}_prefix")["default"].embedding for kind in ("self", "cross")]
     assert all(grad.abs().max() > 1e-4 for grad in torch.autograd.grad(out.last_hidden_state[..., 0].sum(), embeddings))
 
 

@@ -1,0 +1,65 @@
+"""The public names that need transformers. The package imports this on their first use."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from peft_kernels.checkpoint import CheckpointError, load, merge, save, saving
+from peft_kernels.methods import Method
+from peft_kernels.models import (
+    Family,
+    Stack,
+    SubLayer,
+    explain,
+    for_budget,
+    fuse,
+    prefix_gates,
+    register_family,
+    unfuse,
+)
+from peft_kernels.models.adapting import Plan
+from peft_kernels.plots import tables
+
+__all__ = [
+    "CheckpointError",
+    "Family",
+    "Stack",
+    "SubLayer",
+    "adapt",
+    "explain",
+    "for_budget",
+    "fuse",
+    "load",
+    "merge",
+    "plot_prefix_gates",
+    "prefix_gates",
+    "register_family",
+    "save",
+    "unfuse",
+]
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def adapt(model: Model, *methods: Method, name: str = "default") -> Model:
+    """Add methods to a transformers model, in place and already fused, and return it.
+
+    The base model and an LM head are frozen, unless HyperGrid trains them. The methods and a task head train.
+    Whatever trains is in float32, even on a half-precision base. The model keeps its class and its `forward`, and its
+    `save_pretrained` writes the adapter alone. A call that fails changes nothing.
+
+    Args:
+        model: of a known family, with any head or none.
+        methods: `Delta` values, presets such as `MAM()`, `Prompt`, `BitFit`, and at most one `HyperGrid`.
+        name: appears in the new parameters' names.
+    """
+    Plan(model, methods, name).carry_out()
+    saving.attach(model)
+    return model
+
+
+def plot_prefix_gates(gates: Mapping[str, Tensor], file: str | os.PathLike[str] | None = None) -> Any:
+    """A heat map of layers by heads for each entry of `prefix_gates`. Returns the matplotlib figure."""
+    return tables(gates, "λ", ("layer", "head"), file)

@@ -1,0 +1,112 @@
+"""A checkpoint's files: reading them without running anything, and replacing several as one.
+
+New files are written into a hidden folder, whose renaming to PENDING is the moment at which they become the
+checkpoint. They are then moved into place one by one, and a reader takes those that are still pending from there.
+"""
+
+import json
+import os
+import pickle
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+CONFIG = "peft_kernels.json"
+WEIGHTS = "model.safetensors"  # the name that a Trainer resumes from
+PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+PENDING, _WRITING = ".peft_kernels_pending", ".peft_kernels_writing_"
+
+Folder = str | os.PathLike[str]
+Tensors = dict[str, Tensor]
+
+
+class CheckpointError(ValueError):
+    """A checkpoint is damaged, is of an unknown kind, or does not belong to the model."""
+
+
+def find(folder: Path, *names: str) -> Path | None:
+    """The first of these files that the checkpoint has."""
+    return next((path for name in names for path in (folder / PENDING / name, folder / name) if path.is_file()), None)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is damaged: it is not valid JSON ({error})") from error
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} is damaged: it holds a {type(content).__name__}, not an object")
+    return content
+
+
+def read_tensors(folder: Path, *names: str) -> Tensors:
+    if (path := find(folder, *names)) is None:
+        raise CheckpointError(f"{folder} has no {' or '.join(names)}")
+    try:
+        if path.suffix == ".safetensors":
+            return safetensors.torch.load_file(path)
+        tensors = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise CheckpointError(f"{path} is damaged or holds more than tensors, and no code from it is run") from error
+    except (safetensors.SafetensorError, RuntimeError, EOFError, OSError, KeyError, IndexError) as error:
+        raise CheckpointError(f"{path} is truncated or damaged: {error}") from error
+    if not isinstance(tensors, dict) or not all(type(k) is str and isinstance(t, Tensor) for k, t in tensors.items()):
+        raise CheckpointError(f"{path} is no dictionary of tensors")
+    return dict(tensors)
+
+
+def _flush(path: Path) -> None:
+    if os.name == "posix" or path.is_file():
+        descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _move_pending(folder: Path) -> None:
+    """The configuration goes last, so what is left to do can be read from it after a kill."""
+    pending = folder / PENDING
+    if (pending / CONFIG).exists():
+        kept = read_json(pending / CONFIG)["files"]
+        for name in (WEIGHTS, PEFT_WEIGHTS, PEFT_CONFIG):
+            if (pending / name).exists():
+                os.replace(pending / name, folder / name)
+            elif name not in kept:
+                (folder / name).unlink(missing_ok=True)
+        os.replace(pending / CONFIG, folder / CONFIG)
+        _flush(folder)
+    if pending.exists():
+        pending.rmdir()
+
+
+def write(folder: Path, config: Mapping[str, Any], files: Mapping[str, Any]) -> None:
+    """`files` holds tensors or JSON by file name. The folder's other files stay."""
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is a file; a checkpoint is a folder")
+    if find(folder, CONFIG) is None and (folder / WEIGHTS).exists():
+        raise FileExistsError(f"{folder} holds a {WEIGHTS} that is no adapter of ours; save to another folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    _move_pending(folder)
+    for abandoned in folder.glob(f"{_WRITING}*"):
+        shutil.rmtree(abandoned)
+    with tempfile.TemporaryDirectory(prefix=_WRITING, dir=folder) as temporary:
+        (new := Path(temporary, "new")).mkdir()
+        for name, content in {CONFIG: {**config, "files": list(files)}, **files}.items():
+            if name.endswith(".json"):
+                (new / name).write_text(json.dumps(content, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+            else:
+                safetensors.torch.save_file(content, new / name, {"format": "pt"})
+                shutil.copymode(new / CONFIG, new / name)  # safetensors makes a file for its owner alone
+            _flush(new / name)
+        _flush(new)
+        os.replace(new, folder / PENDING)
+    _flush(folder)
+    _move_pending(folder)

@@ -1,0 +1,105 @@
+"""`load`: everything is read and checked before the model is touched."""
+
+import errno
+import re
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from peft_kernels.checkpoint import adapters_format, base_model, files, own_format, peft_format, saving
+from peft_kernels.checkpoint.files import CheckpointError, Folder, Tensors
+from peft_kernels.checkpoint.saved import Saved
+from peft_kernels.models.adapting import Plan
+from peft_kernels.models.anatomy import Anatomy
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def _read(folder: Path, anatomy: Anatomy, head: bool) -> Saved:
+    if not folder.is_dir():
+        raise FileNotFoundError(errno.ENOENT, "a checkpoint is a folder on this machine, and this is none", str(folder))
+    if (path := files.find(folder, files.CONFIG)) is not None:
+        return own_format.read(folder, path)
+    if (path := files.find(folder, files.PEFT_CONFIG)) is None:
+        raise CheckpointError(f"{folder} holds no adapter: it has neither {files.CONFIG} nor {files.PEFT_CONFIG}")
+    config = files.read_json(path)
+    try:
+        if "peft_type" in config:
+            return peft_format.read(folder, config, anatomy)
+        return adapters_format.read(folder, config, anatomy, head)
+    except CheckpointError:
+        raise
+    except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError, re.error) as error:
+        raise CheckpointError(f"{path} describes no adapter that can be read ({error!r})") from error
+
+
+def _base_tensors(anatomy: Anatomy, saved: Saved, added: dict[str, torch.Size], head: bool) -> Tensors:
+    """Check every tensor's place, and return those that go into the model as it is."""
+    model, origin = anatomy.model, saved.base.get("class") or "the adapter's model"
+    state, heads = model.state_dict(), saving.head_keys(anatomy)
+    if missing := [key for key in added if key not in saved.tensors]:
+        raise CheckpointError(
+            f"wrong base or damaged file: {type(model).__name__} needs {missing[0]}, which is missing"
+        )
+    rest = {key: tensor for key, tensor in saved.tensors.items() if key not in added}
+    if not head:
+        inside = (f"{model.base_model_prefix}.", *(f"{name}." for name, _ in model.base_model.named_children()))
+        rest = {key: tensor for key, tensor in rest.items() if key.startswith(inside) and key not in heads}
+    for key in (*added, *rest):
+        tensor, shape = saved.tensors[key], added.get(key) or (state[key].shape if key in state else None)
+        if shape is None:
+            raise CheckpointError(f"wrong base: {origin} has {key}, and this {type(model).__name__} does not")
+        if tensor.shape != shape:
+            hint = f"; load the model with num_labels={len(tensor)}, or pass head=False" if key in heads else ""
+            raise CheckpointError(
+                f"wrong base: {key} is {list(tensor.shape)} in the file, and {list(shape)} here{hint}"
+            )
+        if not tensor.is_floating_point() or (key in state and not state[key].is_floating_point()):
+            raise CheckpointError(f"{key} is not of a floating-point type, in the file or in the model")
+    parts = {key.split(".")[0] for key in rest}
+    if missing := sorted(key for key in heads - set(rest) if key.split(".")[0] in parts):
+        raise CheckpointError(f"the file is damaged: it has a part of the task head, but {missing[0]} is missing")
+    idle = set() if saved.is_ours else saved.frozen  # other libraries save an LM head that never trained
+    return {k: t for k, t in rest.items() if k not in idle or not torch.equal(t.to(state[k]), state[k])}
+
+
+def _labels(saved: Saved) -> dict[str, Any]:
+    try:
+        names = {int(index): label for index, label in (saved.labels.get("id2label") or {}).items()}
+        labels = {"id2label": names, "label2id": {label: index for index, label in names.items()}} if names else {}
+    except (ValueError, TypeError, AttributeError) as error:
+        raise CheckpointError(f"the checkpoint's labels are damaged: {error}") from error
+    return labels | ({"problem_type": saved.labels["problem_type"]} if saved.labels.get("problem_type") else {})
+
+
+def load(model: Model, folder: Folder, name: str = "default", *, head: bool = True, check_base: bool = True) -> Model:
+    """Put a saved adapter onto its base model, in place, and return the model. It can then train on.
+
+    The folder may be ours, a LoRA of peft's, or an adapter of the adapters library. A call that fails changes nothing.
+
+    Args:
+        name: appears in the parameters' names.
+        head: False leaves out a saved task head.
+        check_base: False accepts a model of the right shape whose weights are not those that the adapter had.
+    """
+    anatomy = Anatomy(model)
+    anatomy.refuse_adapted()
+    if any(parameter.is_meta for parameter in model.parameters()):
+        raise ValueError("the model has parameters on the meta device, which cannot take a checkpoint's values")
+    saved = _read(Path(folder), anatomy, head)
+    base_model.check(anatomy, saved.base, weights=check_base)
+    plan = Plan(model, saved.methods, name, blank=True)
+    written, heads = _base_tensors(anatomy, saved, plan.shapes(saved.name), head), saving.head_keys(anatomy)
+    labels = _labels(saved) if heads & set(written) else {}
+    plan.fill(saved.tensors, saved.name)
+
+    plan.carry_out(changed=[key for key in written if key not in heads])
+    model.load_state_dict(written, strict=False)
+    for key, parameter in model.named_parameters(remove_duplicate=False):
+        if key in written and key not in saved.frozen:
+            parameter.requires_grad_(True)
+    anatomy.model.config.update(labels)
+    saving.attach(model)
+    return model

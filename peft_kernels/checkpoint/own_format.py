@@ -1,0 +1,54 @@
+"""Our own configuration file. docs/checkpoints.md describes the format."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from peft_kernels.checkpoint import files, peft_format
+from peft_kernels.checkpoint.files import CheckpointError
+from peft_kernels.checkpoint.saved import Saved
+from peft_kernels.methods import BitFit, Delta, HyperGrid, Primitive, Prompt
+
+FORMAT = 1
+_METHODS = {kind.__name__: kind for kind in (Delta, HyperGrid, Prompt, BitFit)}
+_FIELDS = {"name": str, "methods": list, "base": dict, "labels": dict, "tensors": list, "frozen": list, "files": list}
+
+
+def config_of(saved: Saved) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "name": saved.name,
+        "methods": [{"type": type(method).__name__, **dataclasses.asdict(method)} for method in saved.methods],
+        "base": saved.base,
+        "labels": saved.labels,
+        "tensors": list(saved.tensors),
+        "frozen": sorted(saved.frozen),
+    }
+
+
+def _methods(entries: Sequence[Any], path: Path) -> tuple[Primitive, ...]:
+    try:
+        return tuple(_METHODS[entry["type"]](**{k: v for k, v in entry.items() if k != "type"}) for entry in entries)
+    except (KeyError, TypeError, ValueError) as error:
+        raise CheckpointError(f"{path} describes a method that is not valid: {error}") from error
+
+
+def read(folder: Path, path: Path) -> Saved:
+    config = files.read_json(path)
+    version = config.get("format")
+    if type(version) is int and version > FORMAT:
+        raise CheckpointError(f"{path} has the newer format {version}, and this reads {FORMAT}; upgrade peft_kernels")
+    for name, kind in {"format": int, **_FIELDS}.items():
+        if type(config.get(name)) is not kind or (name == "format" and version != FORMAT):
+            raise CheckpointError(f"{path} is damaged: its {name!r} is {config.get(name)!r}")
+    if files.WEIGHTS in config["files"]:
+        tensors = files.read_tensors(folder, files.WEIGHTS)
+    else:
+        tensors = peft_format.with_our_keys(files.read_tensors(folder, files.PEFT_WEIGHTS), config["name"])
+    if missing := [key for key in config["tensors"] if key not in tensors]:
+        raise CheckpointError(f"{folder} is damaged: the tensor {missing[0]} is missing")
+    if extra := set(tensors) - set(config["tensors"]):
+        raise CheckpointError(f"{folder} is damaged: it has the unexpected tensor {min(extra)}")
+    methods = _methods(config["methods"], path)
+    return Saved(methods, config["name"], tensors, set(config["frozen"]), config["base"], config["labels"], True)

@@ -1,0 +1,110 @@
+"""`save`, and the `save_pretrained` through which a Trainer writes an adapted model's checkpoints."""
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from peft_kernels.checkpoint import base_model, files, own_format, peft_format
+from peft_kernels.checkpoint.base_model import gathered, plain_key
+from peft_kernels.checkpoint.files import Folder
+from peft_kernels.checkpoint.saved import Saved
+from peft_kernels.models.anatomy import Anatomy
+from peft_kernels.models.changes import ADAPTED
+from peft_kernels.models.fusing import check_module, peft_models
+from peft_kernels.models.record import Named, adapted_models
+
+
+def the_adapted(model: nn.Module, action: str, instead: str) -> Any:
+    """The one adapted model in a wrapper, or the model itself. `instead` is peft's method for the action."""
+    check_module(model)
+    if peft_models(model):
+        raise ValueError(f"the adapters of a PeftModel are peft's to {action}: call its {instead}")
+    found = adapted_models(model)
+    if not found:
+        raise ValueError(f"there is nothing to {action}: {type(model).__name__} has no adapter from adapt or load")
+    if len(found) > 1:
+        raise ValueError(f"{type(model).__name__} holds {len(found)} adapted models; {action} each on its own")
+    return found[0]
+
+
+def head_keys(anatomy: Anatomy) -> set[str]:
+    head = {parameter for module in anatomy.task_head() for parameter in module.parameters(recurse=False)}
+    return {plain_key(key) for key, parameter in anatomy.model.named_parameters() if parameter in head}
+
+
+def _pooler_keys(model: Any) -> dict[str, bool]:
+    """With whether each came from the base's checkpoint. A pooler that did not was drawn at random."""
+    found = ((plain_key(key), parameter) for key, parameter in model.named_parameters())
+    return {key: getattr(p, "_is_hf_initialized", False) for key, p in found if "pooler" in key.split(".")}
+
+
+def _keys(anatomy: Anatomy) -> tuple[list[str], set[str]]:
+    """Those to save, and those of them that belong to the base model and do not train."""
+    model, record = anatomy.model, anatomy.model.adapter_record
+    added = [
+        plain_key(f"{path}.{key}")
+        for path, m in model.named_modules()
+        if isinstance(m, Named)
+        for key in m.state_dict()
+    ]
+    trained = head_keys(anatomy).union(
+        plain_key(key)
+        for key, parameter in model.named_parameters()
+        if parameter.requires_grad or record.trains_backbone
+    )
+    frozen = {*record.changed, *(key for key, pretrained in _pooler_keys(model).items() if not pretrained)} - trained
+    if record.trains_backbone:
+        frozen = {plain_key(key) for key, p in model.named_parameters() if not p.requires_grad} & set(record.frozen)
+    return [*added, *sorted((trained | frozen).difference(added))], frozen
+
+
+def _write(model: Any, folder: Folder, state: Mapping[str, Tensor] | None, writes: bool, resumable: bool) -> None:
+    anatomy, config = Anatomy(model), model.config
+    state = {plain_key(key): tensor for key, tensor in (model.state_dict() if state is None else state).items()}
+    keys, frozen = _keys(anatomy)
+    for key in keys:
+        if key not in state or state[key].is_meta or not state[key].numel():
+            raise ValueError(f"there is nothing to save for {key}: it is on the meta device, or sharded out of reach")
+    tensors = {key: gathered(state[key]).detach().cpu().contiguous() for key in keys}
+    labels = {"id2label": config.id2label, "problem_type": config.problem_type} if anatomy.task_head() else {}
+    record = model.adapter_record
+    saved = Saved(record.methods, record.name, tensors, frozen, base_model.describe(anatomy, state, tensors), labels)
+    if writes:
+        content = peft_format.export(anatomy, saved, head_keys(anatomy) | set(_pooler_keys(model))) or {}
+        if resumable or len(content.get(files.PEFT_WEIGHTS, ())) != len(tensors):  # peft has no learned scale
+            content[files.WEIGHTS] = tensors
+        files.write(Path(folder), own_format.config_of(saved), content)
+
+
+def save(model: nn.Module, folder: Folder) -> None:
+    """Write what was trained, and nothing else. A kill in the middle leaves a whole checkpoint, the old or the new.
+
+    The model may be compiled, or under DDP or FSDP2. Rank 0 writes; under FSDP2 every rank has to make the call.
+    """
+    adapted = the_adapted(model, "save", "save_pretrained")
+    _write(adapted, folder, None, not dist.is_available() or not dist.is_initialized() or dist.get_rank() == 0, False)
+    if any(hasattr(parameter, "full_tensor") for parameter in adapted.parameters()):
+        dist.barrier()
+
+
+def _save_pretrained(
+    model: Any,
+    save_directory: Folder,
+    is_main_process: bool = True,
+    state_dict: Mapping[str, Tensor] | None = None,
+    **options: Any,
+) -> None:
+    if unknown := set(options) - {"safe_serialization", "save_function"}:  # those do nothing in transformers either
+        raise TypeError(f"an adapted model saves its adapter alone, and has no option {min(unknown)}")
+    _write(model, save_directory, state_dict, is_main_process, resumable=True)
+
+
+def attach(model: Any) -> None:
+    """Make `save_pretrained` write the adapter. A Trainer then resumes from that, and expects no other key in it."""
+    left_out = set(model.state_dict()).difference(_keys(Anatomy(model))[0])
+    saver = functools.partial(_save_pretrained, model)
+    ADAPTED.change(model, save_pretrained=saver, _keys_to_ignore_on_save=left_out)
