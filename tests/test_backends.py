@@ -77,7 +77,8 @@ import sys, warnings
 sys.modules[sys.argv[1]] = None  # importing it now fails
 import torch, peft_kernels as pk
 assert "transformers" not in sys.modules
-from harness.models import MAM, batch, gradients, tiny, trainable
+from harness.models import MAM, batch, gradients, tiny
+from harness.state import trainable
 model, inputs = pk.adapt(tiny(), MAM), batch()
 optimizer, before = torch.optim.SGD(trainable(model).values(), lr=0.05), model(**inputs).loss
 for _ in range(5):

@@ -27,6 +27,7 @@ _REQUIRED: dict[str, dict[str, tuple[Any, ...]]] = {  # the values that we have 
         "original_ln_after": (True,),
         "residual_before_ln": (True,),
         "inv_adapter": (None,),
+        "stochastic_depth": (0,),
         **dict.fromkeys(("ln_before", "ln_after", "use_gating", "phm_layer"), (False,)),
     },
 }
@@ -63,6 +64,8 @@ def _deltas(config: dict[str, Any], anatomy: Anatomy) -> Iterator[Delta]:
         return
     if architecture not in _REQUIRED:
         raise CheckpointError(f"the adapter is of the kind {architecture!r}; only bottlenecks and prefixes are read")
+    if "non_linearity" in config:
+        config = config | {"non_linearity": config["non_linearity"].lower()}
     for option, allowed in _REQUIRED[architecture].items():
         if config.get(option, allowed[0]) not in allowed:
             raise CheckpointError(f"the adapter has {option}={config[option]!r}, which no method here has")

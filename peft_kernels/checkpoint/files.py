@@ -21,6 +21,7 @@ from torch import Tensor
 CONFIG = "peft_kernels.json"
 WEIGHTS = "model.safetensors"  # the name that a Trainer resumes from
 PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_OTHER_WEIGHTS = (f"{WEIGHTS}.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.bin")
 PENDING, _WRITING = ".peft_kernels_pending", ".peft_kernels_writing_"
 
 Folder = str | os.PathLike[str]
@@ -62,6 +63,25 @@ def read_tensors(folder: Path, *names: str) -> Tensors:
     return dict(tensors)
 
 
+def own_config(folder: Path) -> Path | None:
+    """Ours, unless peft has saved into the folder since. It alone writes its version."""
+    ours, theirs = find(folder, CONFIG), find(folder, PEFT_CONFIG)
+    if ours is not None and ours.parent == folder and theirs is not None and "peft_version" in read_json(theirs):
+        return None
+    return ours
+
+
+def _refuse_foreign(folder: Path) -> None:
+    """A save may replace what an earlier save of ours wrote, and nothing else."""
+    config = own_config(folder)
+    ours = set() if config is None else set(read_json(config).get("files") or ())
+    if (folder / "config.json").exists():  # a whole model was saved over the adapter
+        ours.discard(WEIGHTS)
+    for name in (WEIGHTS, PEFT_WEIGHTS, PEFT_CONFIG, *_OTHER_WEIGHTS):
+        if name not in ours and (folder / name).exists():
+            raise FileExistsError(f"{folder} holds a {name} that is no adapter of ours; save to another folder")
+
+
 def _flush(path: Path) -> None:
     if os.name == "posix" or path.is_file():
         descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
@@ -91,10 +111,9 @@ def write(folder: Path, config: Mapping[str, Any], files: Mapping[str, Any]) -> 
     """`files` holds tensors or JSON by file name. The folder's other files stay."""
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file; a checkpoint is a folder")
-    if find(folder, CONFIG) is None and (folder / WEIGHTS).exists():
-        raise FileExistsError(f"{folder} holds a {WEIGHTS} that is no adapter of ours; save to another folder")
     folder.mkdir(parents=True, exist_ok=True)
     _move_pending(folder)
+    _refuse_foreign(folder)
     for abandoned in folder.glob(f"{_WRITING}*"):
         shutil.rmtree(abandoned)
     with tempfile.TemporaryDirectory(prefix=_WRITING, dir=folder) as temporary:

@@ -20,7 +20,7 @@ Model = TypeVar("Model", bound=nn.Module)
 def _read(folder: Path, anatomy: Anatomy, head: bool) -> Saved:
     if not folder.is_dir():
         raise FileNotFoundError(errno.ENOENT, "a checkpoint is a folder on this machine, and this is none", str(folder))
-    if (path := files.find(folder, files.CONFIG)) is not None:
+    if (path := files.own_config(folder)) is not None:
         return own_format.read(folder, path)
     if (path := files.find(folder, files.PEFT_CONFIG)) is None:
         raise CheckpointError(f"{folder} holds no adapter: it has neither {files.CONFIG} nor {files.PEFT_CONFIG}")
@@ -65,6 +65,25 @@ def _base_tensors(anatomy: Anatomy, saved: Saved, added: dict[str, torch.Size], 
     return {k: t for k, t in rest.items() if k not in idle or not torch.equal(t.to(state[k]), state[k])}
 
 
+def _once_each(model: nn.Module, written: Tensors, is_ours: bool) -> Tensors:
+    """A tied weight under its first name. Other libraries may have trained one of its uses apart from the rest."""
+    names: dict[nn.Parameter, list[str]] = {}
+    for key, parameter in model.named_parameters(remove_duplicate=False):
+        names.setdefault(parameter, []).append(key)
+    written = dict(written)
+    for parameter, keys in names.items():
+        if given := [key for key in keys if key in written]:
+            value = written[given[0]]
+            others = [written.pop(key, value if is_ours else parameter.detach()) for key in keys]
+            if apart := [key for key, other in zip(keys, others, strict=True) if not value.to(other).equal(other)]:
+                raise CheckpointError(
+                    f"the adapter trained {given[0]} apart from {apart[0]}, and in this model the two are tied; "
+                    "load it with the library that saved it, and call pk.fuse"
+                )
+            written[keys[0]] = value
+    return written
+
+
 def _labels(saved: Saved) -> dict[str, Any]:
     try:
         names = {int(index): label for index, label in (saved.labels.get("id2label") or {}).items()}
@@ -92,6 +111,7 @@ def load(model: Model, folder: Folder, name: str = "default", *, head: bool = Tr
     base_model.check(anatomy, saved.base, weights=check_base)
     plan = Plan(model, saved.methods, name, blank=True)
     written, heads = _base_tensors(anatomy, saved, plan.shapes(saved.name), head), saving.head_keys(anatomy)
+    written = _once_each(model, written, saved.is_ours)
     labels = _labels(saved) if heads & set(written) else {}
     plan.fill(saved.tensors, saved.name)
 

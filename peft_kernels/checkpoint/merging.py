@@ -100,7 +100,7 @@ def merge(model: Model) -> Model:
         changed = dict.fromkeys((*record.changed, *sorted_out.fold()))
     adapting.remove(adapted)
     if not sorted_out.staying:
-        anatomy = Anatomy(adapted)
+        anatomy, adapted.changed_weights = Anatomy(adapted), tuple(changed)  # a later adapter saves them
         for module in anatomy.task_head():
             module.to(next(p.dtype for p in anatomy.stacks[0].module.parameters() if p.is_floating_point()))
         return model

@@ -42,7 +42,8 @@ def with_our_keys(tensors: Tensors, name: str) -> Tensors:
             key = key.replace(f".{ending}", f".lora.{name}.{own}")
         return key
 
-    return {ours(key): tensor for key, tensor in tensors.items()}
+    copies = (".original_module.", ".modules_to_save.")  # of a saved module's biases, with bias="all"
+    return {ours(key): tensor for key, tensor in tensors.items() if not any(part in key for part in copies)}
 
 
 def _whole_modules(keys: Iterable[str]) -> list[str]:
@@ -54,6 +55,8 @@ def _whole_modules(keys: Iterable[str]) -> list[str]:
 def export(anatomy: Anatomy, saved: Saved, head: set[str]) -> dict[str, Any] | None:
     """peft's two files. None unless the checkpoint is LoRA and `head`, which counts a pooler, on an unchanged base."""
     model = anatomy.model
+    if saved.base.get("peft_layers"):
+        return None
     if not all(isinstance(method, Delta) and method.form == "lora" for method in saved.methods):
         return None
     hosts = {plain_key(path): module for path, module in model.named_modules() if "lora" in module._modules}
@@ -70,9 +73,12 @@ def export(anatomy: Anatomy, saved: Saved, head: set[str]) -> dict[str, Any] | N
         alphas[path] = ranks[path] * float(saved.tensors.get(f"{own}.scale", host.lora[saved.name].scale))
     rank, alpha = next(iter(ranks.values())), next(iter(alphas.values()))
     task = next((task for ending, task in _TASKS.items() if type(model).__name__.endswith(ending)), None)
+    task = task if model.main_input_name == "input_ids" else None
+    kind = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
     config = {
         "peft_type": "LORA",
-        "task_type": task if model.main_input_name == "input_ids" else None,
+        "task_type": task,
+        "auto_mapping": None if task else kind,
         "base_model_name_or_path": model.config.name_or_path or None,
         "inference_mode": True,
         "r": rank,

@@ -66,6 +66,11 @@ def _write(model: Any, folder: Folder, state: Mapping[str, Tensor] | None, write
     anatomy, config = Anatomy(model), model.config
     state = {plain_key(key): tensor for key, tensor in (model.state_dict() if state is None else state).items()}
     keys, frozen = _keys(anatomy)
+    if sum(isinstance(module, Named) for module in model.modules()) < model.adapter_record.additions:
+        raise ValueError(
+            "a layer was replaced after adapt, and its part of the adapter with it; resize the embeddings or swap "
+            "layers before adapting"
+        )
     for key in keys:
         if key not in state or state[key].is_meta or not state[key].numel():
             raise ValueError(f"there is nothing to save for {key}: it is on the meta device, or sharded out of reach")

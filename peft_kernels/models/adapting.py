@@ -102,7 +102,10 @@ class Plan:
     def carry_out(self, changed: Iterable[str] = ()) -> None:
         model, head = self.anatomy.model, self.anatomy.task_head()
         frozen = tuple(key for key, parameter in model.named_parameters() if not parameter.requires_grad)
-        record = Record(self.name, self.methods, model.config._attn_implementation, frozen, tuple(changed))
+        changed = tuple(dict.fromkeys((*getattr(model, "changed_weights", ()), *changed)))
+        record = Record(
+            self.name, self.methods, model.config._attn_implementation, frozen, len(self.additions), changed
+        )
         if record.trains_backbone:
             _train_backbone(model)
         else:

@@ -27,6 +27,7 @@ class Record:
     methods: tuple[Primitive, ...]
     attention: str  # the implementation that it had
     frozen: tuple[str, ...]  # the parameters that did not train before
+    additions: int  # how many modules were added
     changed: tuple[str, ...] = ()  # those of the base model that a load or a merge has written
 
     @property

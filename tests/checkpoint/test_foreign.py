@@ -13,7 +13,7 @@ import torch
 import transformers as hf
 from harness import families
 from harness.families import FAMILIES, batch, stirred, with_lora
-from harness.models import snapshot, trainable
+from harness.state import snapshot, trainable
 
 import peft_kernels as pk
 
@@ -62,6 +62,37 @@ def test_pefts_options(options, safe, tmp_path):
     theirs.save_pretrained(tmp_path, safe_serialization=safe)
     assert_same_logits(pk.load(base, tmp_path), theirs, batch())
     assert sum(map(torch.numel, trainable(base).values())) == theirs.get_nb_trainable_parameters()[0]
+
+
+def test_pefts_biases_beside_a_head(tmp_path):
+    base = families.base("bert")
+    theirs = with_lora("bert", copy.deepcopy(base), bias="all")
+    theirs.save_pretrained(tmp_path)
+    assert_same_logits(pk.load(base, tmp_path), theirs, batch("bert"))
+
+
+@pytest.mark.parametrize("whole", [["lm_head"], ["embed_tokens"], ["lm_head", "embed_tokens"]])
+def test_a_tied_weight_that_peft_trained_apart_is_refused(whole, tmp_path):
+    base = families.base(tie_word_embeddings=True)
+    with_lora(model=copy.deepcopy(base), modules_to_save=whole).save_pretrained(tmp_path)
+    with pytest.raises(pk.CheckpointError, match="the two are tied"):
+        pk.load(base, tmp_path)
+
+
+def test_a_tied_weight_that_peft_kept_tied_loads_and_saves_again(tmp_path):
+    base, inputs = families.base(tie_word_embeddings=True), batch()
+    theirs = with_lora(model=copy.deepcopy(base), modules_to_save=["embed_tokens"], ensure_weight_tying=True)
+    theirs.save_pretrained(tmp_path / "theirs")
+    pk.save(pk.load(copy.deepcopy(base), tmp_path / "theirs"), tmp_path / "ours")
+    assert_same_logits(pk.load(base, tmp_path / "ours"), theirs, inputs)
+
+
+def test_what_peft_saves_over_our_checkpoint_is_what_loads(tmp_path):
+    base = families.base()
+    pk.adapt(copy.deepcopy(base), pk.LoRA(2)).save_pretrained(tmp_path)
+    theirs = stirred(peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path, is_trainable=True))
+    theirs.save_pretrained(tmp_path)
+    assert_same_logits(pk.load(base, tmp_path), theirs, batch())
 
 
 def test_a_learned_scale_loads_in_peft_and_still_learns_here(tmp_path):

@@ -7,7 +7,7 @@ import torch
 import transformers as hf
 from harness import families
 from harness.families import FAMILIES, batch, stirred
-from harness.models import snapshot, trainable
+from harness.state import snapshot, trainable
 
 import peft_kernels as pk
 
@@ -25,6 +25,7 @@ def test_lora_and_bitfit_leave_a_plain_model(family, tmp_path):
     model = pk.adapt(copy.deepcopy(base), pk.LoRA(2), pk.LoRA(3, "learned", site="ffn"), *biases)
     expected = stirred(model).eval()(**inputs).logits
     assert pk.merge(model) is model
+    base.changed_weights = model.changed_weights
     assert (snapshot(model), repr(model)) == (snapshot(base), repr(base))
     model.save_pretrained(tmp_path)
     close(type(model).from_pretrained(tmp_path, attn_implementation=base.config._attn_implementation), inputs, expected)
@@ -45,6 +46,14 @@ def test_a_prefixs_network_becomes_vectors_and_the_rest_is_named(family, tmp_pat
     assert all(hasattr(module, "lora") == hasattr(module, "hypergrid") for module in model.modules())
     pk.save(model, tmp_path)
     close(pk.load(base, tmp_path), inputs, expected)
+
+
+def test_an_adapter_on_a_merged_model_saves_the_folded_weights(tmp_path):
+    base, inputs = families.base(), batch()
+    model = pk.merge(stirred(pk.adapt(copy.deepcopy(base), pk.LoRA(2))))
+    pk.save(stirred(pk.adapt(model, pk.LoRA(2, site="ffn"))), tmp_path)
+    assert not (tmp_path / "adapter_config.json").exists()
+    close(pk.load(base, tmp_path), inputs, model.eval()(**inputs).logits)
 
 
 def test_a_tied_weight_and_a_bias_that_the_model_lacks_stay():

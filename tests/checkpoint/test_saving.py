@@ -14,7 +14,7 @@ import torch
 import transformers as hf
 from harness import families
 from harness.families import FAMILIES, batch, stirred
-from harness.models import snapshot, trainable
+from harness.state import snapshot, trainable
 
 import peft_kernels as pk
 
@@ -82,7 +82,7 @@ print(model(torch.tensor([[5, 6, 7]])).logits.tolist(), model.config.id2label)
 
 
 def test_a_fresh_process_with_another_seed_has_the_head_the_pooler_and_the_labels(tmp_path):
-    config = families.base("bert").config
+    config = families.config("bert")
     for kind, has_pooler in ((hf.BertModel, True), (hf.BertForMaskedLM, False)):
         kind(config).save_pretrained(tmp_path / "base")
         model = hf.AutoModelForSequenceClassification.from_pretrained(tmp_path / "base", id2label={0: "nö", 1: "007"})
@@ -101,7 +101,7 @@ def test_a_compiled_model_or_layer_writes_the_plain_keys(tmp_path):
     assert set(stored(tmp_path)) == expected
 
 
-def test_an_empty_save_raises_and_no_other_model_is_overwritten(tmp_path):
+def test_an_empty_or_partial_save_raises(tmp_path):
     with pytest.raises(ValueError, match="nothing to save: LlamaForCausalLM has no adapter"):
         pk.save(families.base(), tmp_path / "a")
     with pytest.raises(ValueError, match=r"nothing to save.*meta device"):
@@ -109,9 +109,38 @@ def test_an_empty_save_raises_and_no_other_model_is_overwritten(tmp_path):
     with pytest.raises(ValueError, match="call its save_pretrained"):
         pk.save(pk.fuse(families.with_lora()), tmp_path / "a")
     assert not (tmp_path / "a").exists()
-    families.base().save_pretrained(tmp_path)
+    model = pk.adapt(families.base(), pk.LoRA(targets=["lm_head", "q_proj"]))
+    model.lm_head = torch.nn.Linear(32, 60)
+    with pytest.raises(ValueError, match="a layer was replaced after adapt"):
+        pk.save(model, tmp_path / "a")
+
+
+@pytest.mark.parametrize("earlier", [None, pk.LoRA(), pk.Houlsby(4)])
+@pytest.mark.parametrize("other", ["whole", "sharded", "peft"])
+def test_what_others_saved_in_the_folder_is_not_overwritten(earlier, other, tmp_path):
+    if earlier:
+        pk.save(pk.adapt(families.base(), earlier), tmp_path)
+    theirs = families.with_lora() if other == "peft" else families.base()
+    theirs.save_pretrained(tmp_path, **{"max_shard_size": 20_000} if other == "sharded" else {})
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     with pytest.raises(FileExistsError, match="no adapter of ours"):
         pk.save(pk.adapt(families.base(), pk.LoRA()), tmp_path)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+@pytest.mark.parametrize("change", ["q_proj", "lm_head", "resize", "peft"])
+def test_a_base_that_was_changed_before_adapting_is_told_from_the_original(change, tmp_path):
+    base = families.base()
+    changed = copy.deepcopy(base)
+    if change == "resize":
+        changed.resize_token_embeddings(52, mean_resizing=False)
+    elif change == "peft":
+        changed.add_adapter(families.lora_config(target_modules=["up_proj"]))
+    for name, parameter in changed.named_parameters():
+        parameter.data.mul_(1.1 if change in name else 1)
+    pk.save(pk.adapt(changed, pk.LoRA()), tmp_path)
+    with pytest.raises(pk.CheckpointError, match="wrong base"):
+        pk.load(base, tmp_path)
 
 
 def edit_config(**changes):

@@ -12,7 +12,7 @@ import torch
 import transformers as hf
 from harness import families
 from harness.families import batch
-from harness.models import trainable
+from harness.state import trainable
 
 import peft_kernels as pk
 

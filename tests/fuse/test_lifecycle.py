@@ -8,7 +8,8 @@ import weakref
 import pytest
 import torch
 from harness.families import assert_same_results, base, batch, ran, trainable, twins, with_lora, with_prefix
-from harness.models import adapted, pickled
+from harness.models import adapted
+from harness.state import pickled
 
 import peft_kernels as pk
 

@@ -1,4 +1,4 @@
-"""A tiny random model of every family under peft, and its fused twin."""
+"""A tiny random model of every family, plain or under peft, with inputs for it."""
 
 import copy
 
@@ -7,7 +7,7 @@ import torch
 import transformers as hf
 
 import peft_kernels as pk
-from harness.models import trainable
+from harness.state import trainable
 
 PAD = 1
 _TEXT = {"vocab_size": 50, "pad_token_id": PAD, "bos_token_id": 0, "eos_token_id": 2}
@@ -80,19 +80,22 @@ GENERATORS = [name for name, (_, task, _) in FAMILIES.items() if task in ("CAUSA
 PREFIXED = ["bert", "roberta", "xlm-roberta", *GENERATORS]  # peft has prefix tuning for no other
 
 
+def config(family, like=None, **options):
+    return hf.AutoConfig.for_model(family.split()[0], **FAMILIES[like or family][2] | options)
+
+
 def base(family="llama", like=None, **options):
     auto, _, sizes = FAMILIES[like or family]
-    options = sizes | options
-    implementation = options.pop("attn_implementation", None)
-    config = hf.AutoConfig.for_model(family.split()[0], **options)
-    return auto.from_config(config, **{"attn_implementation": implementation} if implementation else {})
+    implementation = (sizes | options).get("attn_implementation")
+    chosen = {"attn_implementation": implementation} if implementation else {}
+    return auto.from_config(config(family, like, **options), **chosen)
 
 
-def stirred(model):
+def stirred(model, by=0.05):
     """With every parameter that trains moved off its start, so that each one matters."""
     with torch.no_grad():
         for parameter in trainable(model).values():
-            parameter.add_(torch.randn_like(parameter), alpha=0.05)
+            parameter.add_(torch.randn_like(parameter), alpha=by)
     return model.train()
 
 

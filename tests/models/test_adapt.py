@@ -6,7 +6,8 @@ import inspect
 import pytest
 import torch
 import transformers
-from harness.models import FAMILIES, MAM, adapted, batch, gradients, pickled, snapshot, tiny, trainable
+from harness.models import FAMILIES, MAM, adapted, batch, gradients, tiny
+from harness.state import pickled, snapshot, trainable
 
 import peft_kernels as pk
 
@@ -16,7 +17,7 @@ def test_two_steps_change_the_method_and_the_head_and_nothing_else(family):
     model = tiny(family)
     signature, kind = inspect.signature(model.forward), type(model)
     frozen = {name for name, _ in model.named_parameters() if not name.startswith("classifier")}
-    assert pk.adapt(model, MAM) is model
+    assert pk.adapt(model, pk.MAM(3, 16, 2.0, 8)) is model  # of a few ReLUs, all may be shut at the first token
     assert (type(model), inspect.signature(model.forward)) == (kind, signature)
     before = copy.deepcopy(dict(model.named_parameters()))
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, weight_decay=0)
@@ -139,13 +140,3 @@ def test_explain_gives_each_fallbacks_reason():
     assert "not torch.float64" in str(pk.explain(adapted().double()))
     with pk.use_backend("cuda"):
         assert "none: backend 'cuda' cannot run" in str(pk.explain(adapted()))
-
-
-def test_the_stock_trainer_trains_and_evaluates(tmp_path):
-    model, inputs = pk.adapt(tiny(), MAM), batch((9, 4, 6, 7))
-    rows = [{name: tensor[i] for name, tensor in inputs.items()} for i in range(4)]
-    arguments = transformers.TrainingArguments(tmp_path, learning_rate=0.01, max_steps=10, use_cpu=True, report_to=[])
-    trainer = transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows)
-    before = trainer.evaluate()["eval_loss"]
-    trainer.train()
-    assert trainer.evaluate()["eval_loss"] < before / 2

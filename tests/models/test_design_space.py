@@ -9,7 +9,7 @@ import transformers as hf
 from harness import families
 from harness.families import FAMILIES, assert_alike, batch, results, stirred
 from harness.formulas import by_formula
-from harness.models import trainable
+from harness.state import trainable
 
 import peft_kernels as pk
 
@@ -102,7 +102,7 @@ def test_adapters_come_after_the_layers_own_dropout(target):
     ],
 )
 def test_two_steps_change_the_methods_and_a_task_head_and_nothing_else(target, family, auto):
-    base, inputs = auto.from_config(families.base(family, num_labels=2).config), batch("llama", target.device)
+    base, inputs = auto.from_config(families.config(family, num_labels=2)), batch("llama", target.device)
     kind = auto.__name__.removeprefix("AutoModelFor")
     heads = ("classifier", "classification_head", "score", "qa_outputs")
     frozen = {name for name, _ in base.named_parameters() if not name.startswith(heads)}

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import transformers as hf
 from harness import families
 from harness.families import FAMILIES, GENERATORS, assert_alike, assert_same_results, batch, results, stirred
-from harness.models import pickled, trainable
+from harness.state import pickled, trainable
 from transformers.pytorch_utils import Conv1D
 
 import peft_kernels as pk

@@ -8,7 +8,7 @@ import transformers as hf
 from harness import families
 from harness.families import FAMILIES, GENERATORS, assert_same_results, batch, stirred
 from harness.formulas import by_formula
-from harness.models import pickled, trainable
+from harness.state import pickled, trainable
 
 import peft_kernels as pk
 

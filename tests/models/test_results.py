@@ -3,42 +3,13 @@
 import pytest
 import torch
 import transformers
-from harness.models import FAMILIES, MAM, PAD, adapted, batch, by_hand, gradients, tiny, trainable
+from harness.models import MAM, adapted, batch, gradients, tiny
+from harness.state import trainable
 
 import peft_kernels as pk
 
 pytestmark = [pytest.mark.on("cpu", "gpu"), pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable`")]
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize(
-    "methods",
-    [
-        [MAM],
-        [pk.Prefix(5, hidden=None)],
-        [pk.Houlsby(4), pk.ParallelAdapter(3, scale="learned"), pk.ParallelAdapter(5, scale=2.0, site="attention")],
-    ],
-    ids=["mam", "prefix", "adapters"],
-)
-def test_matches_the_method_written_by_hand(target, family, methods):
-    model = adapted(*methods, family=family, auto=transformers.AutoModel).to(target.device)
-    inputs = batch(device=target.device)
-    del inputs["labels"]
-    weights = torch.randn(3, 9, 32, device=target.device)
-    ours = model(**inputs).last_hidden_state
-    ours = [ours, *torch.autograd.grad(ours, list(trainable(model).values()), weights)]
-    exact = by_hand(model.double(), **inputs)
-    exact = [exact, *torch.autograd.grad(exact, list(trainable(model).values()), weights.double())]
-    for a, b in zip(ours, exact, strict=True):
-        torch.testing.assert_close(a.double(), b, rtol=0, atol=2e-5 * b.abs().max().item())
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_adapters_start_as_the_base_model(target, family):
-    model, inputs = tiny(family).to(target.device), batch(device=target.device)
-    before = model(**inputs).logits
-    torch.testing.assert_close(pk.adapt(model, pk.Houlsby(4), pk.ParallelAdapter(4))(**inputs).logits, before, **CLOSE)
 
 
 def test_training_with_dropout_tracks_the_reference(target):
@@ -53,17 +24,6 @@ def test_training_with_dropout_tracks_the_reference(target):
         return trainable(model)
 
     torch.testing.assert_close(train(target.backend), train("reference"), **CLOSE)
-
-
-def test_ungated_prefix_differs_and_matches_the_reference(target):
-    inputs, logits = batch(device=target.device), {}
-    for gated in (True, False):
-        torch.manual_seed(0)
-        model = adapted(pk.Prefix(3, 8, gated=gated)).to(target.device)
-        logits[gated] = model(**inputs).logits
-    with pk.use_backend("reference"):
-        torch.testing.assert_close(logits[False], model(**inputs).logits, **CLOSE)
-    assert not torch.allclose(logits[True], logits[False], atol=1e-3)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -95,24 +55,6 @@ def test_a_replay_keeps_the_backend_of_its_pass(target):
         loss = model(**batch(device=target.device)).loss
     loss.backward()
     assert target.launched == []
-
-
-def test_a_row_is_the_same_alone_and_under_any_mask(target):
-    model = adapted(auto=transformers.AutoModel).to(target.device)
-    ids = torch.randint(3, 50, (1, 6), device=target.device)
-    alone = model(ids).last_hidden_state
-    for left in (0, 3):
-        padded = torch.nn.functional.pad(ids, (left, 3 - left), value=PAD)
-        square = (padded != PAD)[:, None, None].expand(-1, -1, 9, -1)
-        additive = torch.zeros(square.shape, device=target.device).masked_fill(~square, torch.finfo().min)
-        for mask in ((padded != PAD).long(), square, additive):
-            hidden = model(padded, attention_mask=mask).last_hidden_state
-            torch.testing.assert_close(hidden[:, left : left + 6], alone, **CLOSE)
-
-
-def test_an_input_of_full_length_fits(target):
-    model = adapted(family="bert").to(target.device)
-    assert model(**batch((model.config.max_position_embeddings,), target.device)).loss.isfinite()
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
