@@ -101,6 +101,18 @@ HyperGrid hypergrid_from(const py::tuple& items) {
   return a;
 }
 
+Activate activate_from(const py::tuple& items) {
+  Activate a;
+  Fields::read(items, a.x, a.up, a.rows, a.cols, a.activation, a.dropout);
+  return a;
+}
+
+Norm norm_from(const py::tuple& items) {
+  Norm a;
+  Fields::read(items, a.sum, a.weight, a.rows, a.cols, a.eps, a.rms, a.dropout);
+  return a;
+}
+
 // `read_own(items, projection)` reads the fields that belong to one kernel.
 template <class ReadOwn>
 void read_projections(const py::list& all, Lora& a, ReadOwn read_own) {
@@ -175,5 +187,30 @@ PYBIND11_MODULE(_C, m) {
     HyperGridGrads g;
     Fields::read(grads, g.d_y, g.d_x, g.d_weight, g.d_gate);
     without_gil(kernels_for(isa).hypergrid_backward, hypergrid_from(call), g, threads);
+  });
+  m.def("activate_forward", [](const std::string& isa, int threads, const py::tuple& call, const py::tuple& output) {
+    Tensor out;
+    Fields::read(output, out);
+    without_gil(kernels_for(isa).activate_forward, activate_from(call), out, threads);
+  });
+  m.def("activate_backward", [](const std::string& isa, int threads, const py::tuple& call, const py::tuple& grads) {
+    ActivateGrads g;
+    Fields::read(grads, g.d_out, g.d_x, g.d_up);
+    without_gil(kernels_for(isa).activate_backward, activate_from(call), g, threads);
+  });
+  m.def("add_norm_forward", [](const std::string& isa, int threads, const py::tuple& call, const py::tuple& output) {
+    NormOutput o;
+    Fields::read(output, o.x, o.residual, o.bias, o.out);
+    without_gil(kernels_for(isa).add_norm_forward, norm_from(call), o, threads);
+  });
+  m.def("add_norm_backward", [](const std::string& isa, int threads, const py::tuple& call, const py::tuple& grads) {
+    NormGrads g;
+    Fields::read(grads, g.d_out, g.d_sum, g.d_x, g.parts, g.slots);
+    without_gil(kernels_for(isa).add_norm_backward, norm_from(call), g, threads);
+  });
+  m.def("product", [](const std::string& isa, int threads, const py::tuple& call) {
+    LayerProduct p;
+    Fields::read(call, p.a, p.weight, p.c, p.M, p.K, p.N, p.turned, p.adds);
+    without_gil(kernels_for(isa).product, p, threads);
   });
 }

@@ -20,6 +20,7 @@ from peft_kernels.models import (
     unfuse,
 )
 from peft_kernels.models.adapting import Plan
+from peft_kernels.models.trimming import Options
 from peft_kernels.plots import tables
 
 __all__ = [
@@ -43,7 +44,14 @@ __all__ = [
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def adapt(model: Model, *methods: Method, name: str = "default") -> Model:
+def adapt(
+    model: Model,
+    *methods: Method,
+    name: str = "default",
+    unpad: bool = True,
+    fused_loss: bool = False,
+    label_smoothing: float = 0.0,
+) -> Model:
     """Add methods to a transformers model, in place and already fused, and return it.
 
     The base model and an LM head are frozen, unless HyperGrid trains them. The methods and a task head train.
@@ -54,8 +62,10 @@ def adapt(model: Model, *methods: Method, name: str = "default") -> Model:
         model: of a known family, with any head or none.
         methods: `Delta` values, presets such as `MAM()`, `Prompt`, `BitFit`, and at most one `HyperGrid`.
         name: appears in the new parameters' names.
+        unpad, fused_loss, label_smoothing: as for `fuse`.
     """
-    Plan(model, methods, name).carry_out()
+    options = Options(unpad, fused_loss, label_smoothing)
+    Plan(model, methods, name).carry_out(options)
     saving.attach(model)
     return model
 

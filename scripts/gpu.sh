@@ -36,7 +36,7 @@ run_part() {
     bfloat16 | float32) tests "$part" tests/ops ;;
     float16) tests "float16 and not bfloat16" tests/ops ;;
     other) tests "not float16 and not float32" tests/ops ;;
-    models) tests "not real_models" tests/models tests/fuse ;;
+    models) tests "not real_models" tests/models tests/fuse tests/steps ;;
     check) limited -m peft_kernels check --dtype bfloat16 "${options[@]}" ;;
     prefix_attention | low_rank | lora_linear | hypergrid_linear)
       limited -m peft_kernels bench ops --suite $suite --filter "$part" "${options[@]}" ;;

@@ -56,9 +56,7 @@ class Target:
 
 def _watch_extension(target, monkeypatch):
     monkeypatch.setenv(native.ISA_VARIABLE, target.name)
-    for name in (
-        f"{op}_{way}" for op in ("attention", "low_rank", "lora", "hypergrid") for way in ("forward", "backward")
-    ):
+    for name in (name for name in dir(native.extension()) if name.endswith(("_forward", "_backward", "product"))):
 
         def kernel(instruction_set, *args, name=name, original=getattr(native.extension(), name)):  # noqa: B008
             assert instruction_set == target.name

@@ -13,7 +13,7 @@ import torch
 from harness.judge import name_of
 
 from peft_kernels.bench import cases, limits, peers
-from peft_kernels.check.problems import Attention, Lora
+from peft_kernels.check.problems import Attention, Grid, Lora
 from peft_kernels.cli import main
 from peft_kernels.ops.low_rank import cpu as low_rank_cpu
 from peft_kernels.ops.prefix_attention import cpu as attention_cpu
@@ -89,7 +89,7 @@ def test_a_wrong_argument_is_a_message(capsys, arguments, message):
 def test_the_peer_computes_what_we_do(problem):
     small = {"batch": 2, "queries": 20} if isinstance(problem, Attention) else {"rows": 9}
     still = {"dropouts": (0.0,) * len(problem.outs)} if isinstance(problem, Lora) else {"dropout": 0.0}
-    problem = replace(problem, **small, **still)
+    problem = replace(problem, **{"batch": 2, "length": 3} if isinstance(problem, Grid) else small | still)
     inputs = problem.inputs(torch.device("cpu"), torch.float32)
     torch.testing.assert_close(peers.plain(problem)(inputs), peers.ours(problem, "cpu")(inputs), rtol=1e-4, atol=1e-4)
 

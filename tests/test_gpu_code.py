@@ -12,7 +12,7 @@ from harness.judge import name_of
 
 from peft_kernels.backends import tiles
 from peft_kernels.bench.cases import GPU
-from peft_kernels.check.problems import Attention, Grid, Lora, LowRank
+from peft_kernels.check.problems import Activate, AddNorm, Attention, Grid, Lora, LowRank
 
 # Large products must use the architecture's best instruction; a thin one may use an older one.
 BEST = {"sm_80": "HMMA", "sm_89": "HMMA", "sm_90": "HGMMA", "sm_100": "UTCHMMA", "gfx942": "v_mfma"}
@@ -58,6 +58,15 @@ def test_benchmark_shapes(problem, target):
         assert code.wide_loads, kernel.name
         if kernel.name != "low_rank_sum_parts":
             assert code.tensor_cores if kernel.name in THIN else BEST[target] in code.tensor_cores, kernel.name
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    "problem", [Activate("", width=11008, dropout=0.1), AddNorm("", width=4096, dropout=0.1)], ids=name_of
+)
+def test_kernels_without_a_product(problem, target):
+    codes = [inspect_code(kernel) for kernel in launch(problem, target)]
+    assert [(code.spilled, code.wide_loads) for code in codes] == [(0, True)] * 2
 
 
 @pytest.mark.parametrize("problem", [Attention("40", size=40, prefix=30), LowRank("8", rank=8, width=776)], ids=name_of)
@@ -109,8 +118,10 @@ def test_every_option_at_once_compiles_to_the_same_four_kernels(target):
         (lambda n: LowRank("", rows=n, dropout=0.1), 4),
         (lambda n: Lora("", rows=n, dropouts=(0.1,)), 6),
         (lambda n: Grid("", length=n), 8),  # short, middling and long sequences have tiles of their own
+        (lambda n: Activate("", rows=n), 2),
+        (lambda n: AddNorm("", rows=n), 2),
     ],
-    ids=["attention", "low_rank", "lora_linear", "hypergrid_linear"],
+    ids=["attention", "low_rank", "lora_linear", "hypergrid_linear", "activate", "add_norm"],
 )
 def test_fifty_lengths_cause_a_few_compilations(make, most):
     assert len({kernel.hash for n in range(2, 350, 7) for kernel in launch(make(n), "sm_80")}) <= most

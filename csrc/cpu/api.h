@@ -8,7 +8,7 @@ namespace pk {
 using Index = int64_t;
 
 enum class DType { float32, bfloat16, float16, boolean };
-enum class Activation { none, relu, gelu, silu };
+enum class Activation { none, relu, gelu, silu, gelu_tanh };
 
 // Up to four axes, the last one dense. Strides count elements, and are 0 on an axis that broadcasts.
 struct Tensor {
@@ -94,6 +94,42 @@ struct HyperGridGrads {
   float* d_gate;
 };
 
+struct Activate {
+  Tensor x, up;
+  Index rows, cols;
+  Activation activation;
+  Dropout dropout;
+};
+
+struct ActivateGrads {
+  Tensor d_out, d_x, d_up;
+};
+
+struct Norm {
+  Tensor sum, weight;  // forward writes the sum, unless x itself is that
+  Index rows, cols;
+  float eps;
+  bool rms;
+  Dropout dropout;
+};
+
+struct NormOutput {
+  Tensor x, residual, bias, out;
+};
+
+struct NormGrads {
+  Tensor d_out, d_sum, d_x;
+  Tensor parts;  // float32 [slots, 2, cols]: the weight's gradient and the bias's, over each slot's rows
+  Index slots;
+};
+
+// c [M, N] = a [M, K] times the weight, which is [K, N], or [N, K] if turned.
+struct LayerProduct {
+  Tensor a, weight, c;
+  Index M, K, N;
+  bool turned, adds;  // to what c holds
+};
+
 // The same sources are compiled once for each instruction set.
 struct Kernels {
   const char* name;
@@ -105,6 +141,11 @@ struct Kernels {
   void (*lora_backward)(const Lora&, int threads);
   void (*hypergrid_forward)(const HyperGrid&, const Tensor& bias, const Tensor& y, int threads);
   void (*hypergrid_backward)(const HyperGrid&, const HyperGridGrads&, int threads);
+  void (*activate_forward)(const Activate&, const Tensor& out, int threads);
+  void (*activate_backward)(const Activate&, const ActivateGrads&, int threads);
+  void (*add_norm_forward)(const Norm&, const NormOutput&, int threads);
+  void (*add_norm_backward)(const Norm&, const NormGrads&, int threads);
+  void (*product)(const LayerProduct&, int threads);
 };
 
 // Runs `work(context)` on `threads` threads, and rethrows here what one of them throws.

@@ -5,8 +5,12 @@
 
 namespace pk::PK_ISA {
 
-extern const Kernels kernels{PK_NAME(PK_ISA),  attention_forward, attention_backward,
-                             low_rank_forward, low_rank_backward, lora_forward,
-                             lora_backward,    hypergrid_forward, hypergrid_backward};
+extern const Kernels kernels{PK_NAME(PK_ISA),    attention_forward,
+                             attention_backward, low_rank_forward,
+                             low_rank_backward,  lora_forward,
+                             lora_backward,      hypergrid_forward,
+                             hypergrid_backward, activate_forward,
+                             activate_backward,  add_norm_forward,
+                             add_norm_backward,  product};
 
 }  // namespace pk::PK_ISA

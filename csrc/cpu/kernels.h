@@ -13,5 +13,10 @@ void lora_forward(const Lora&, int threads);
 void lora_backward(const Lora&, int threads);
 void hypergrid_forward(const HyperGrid&, const Tensor& bias, const Tensor& y, int threads);
 void hypergrid_backward(const HyperGrid&, const HyperGridGrads&, int threads);
+void activate_forward(const Activate&, const Tensor& out, int threads);
+void activate_backward(const Activate&, const ActivateGrads&, int threads);
+void add_norm_forward(const Norm&, const NormOutput&, int threads);
+void add_norm_backward(const Norm&, const NormGrads&, int threads);
+void product(const LayerProduct&, int threads);
 
 }  // namespace pk::PK_ISA

@@ -1,7 +1,7 @@
 // The low-rank update. A block of rows goes through all of its products while it is in the cache.
+#include "activations.h"
 #include "bottleneck.h"
 #include "dropout.h"
-#include "functions.h"
 #include "kernels.h"
 
 namespace pk::PK_ISA {
@@ -19,10 +19,7 @@ class Middle {
     for (Index i = 0; i < rows; ++i) {
       const uint32_t row_key = stream_.row_key(first + i);
       for (Index j = 0; j < a.rank; j += W) {
-        Vec h = load(z.row(i) + j);
-        if (a.activation == Activation::relu) h = keep(~(h < 0.0f), h);
-        if (a.activation == Activation::gelu) h *= normal(h).cdf;
-        if (a.activation == Activation::silu) h *= sigmoid(h);
+        const Vec h = activated(a.activation, load(z.row(i) + j)).value;
         store(z.row(i) + j, drop(h, row_key, j));
       }
     }
@@ -34,11 +31,9 @@ class Middle {
       const uint32_t row_key = stream_.row_key(first + i);
       for (Index j = 0; j < a.rank; j += W) {
         const Vec z = load(saved.row(i) + j);
-        Vec d_z = drop(load(d.row(i) + j) * a.scale, row_key, j);
-        if (a.activation == Activation::relu) d_z = keep(~(z <= 0.0f), d_z);
-        if (a.activation == Activation::gelu) d_z *= normal(z).cdf + z * normal(z).pdf;
-        if (a.activation == Activation::silu) d_z *= sigmoid(z) * (1.0f + z * (1.0f - sigmoid(z)));
-        store(d.row(i) + j, d_z);
+        const Vec d_h = drop(load(d.row(i) + j) * a.scale, row_key, j);
+        const bool relu = a.activation == Activation::relu;  // it shuts out an infinite gradient too
+        store(d.row(i) + j, relu ? keep(~(z <= 0.0f), d_h) : d_h * activated(a.activation, z).slope);
       }
     }
   }

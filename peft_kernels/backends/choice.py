@@ -135,3 +135,8 @@ def backend_for(requested: str, device: torch.device, dtype: torch.dtype, limit:
     if choice.installation_fault:
         _warn_once(choice.reason)
     return choice.backend
+
+
+def prefers_op(requested: str, device: torch.device, dtype: torch.dtype, limit: str | None) -> bool:
+    """A model's own code is quicker than a reference that nobody asked for."""
+    return requested != "auto" or backend_for(requested, device, dtype, limit) != "reference"

@@ -47,3 +47,11 @@ def keep_mask(seed: Tensor, rate: float, stream: Tensor | int, row: Tensor, col:
     row_key = _mix(_mix(_mix(low + stream) ^ high) + row) | 1
     col_key = _mix(_mix(_mix(high + stream + COLUMN_SALT) ^ low) + col) | 1
     return _times(row_key, col_key) >= 2 * half_threshold(rate)
+
+
+def dropped(matrix: Tensor, seed: Tensor | None, rate: float, stream: int = 0) -> Tensor:
+    """Dropout of a matrix, in plain PyTorch."""
+    if seed is None or not rate:
+        return matrix
+    row, col = (torch.arange(n, device=matrix.device) for n in matrix.shape)
+    return matrix * keep_mask(seed, rate, stream, row[:, None], col) / (1 - rate)

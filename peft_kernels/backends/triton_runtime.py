@@ -62,10 +62,14 @@ def addressable(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+def on_device(like: Tensor) -> contextlib.AbstractContextManager[object]:
+    elsewhere = like.is_cuda and like.device.index != torch.cuda.current_device()
+    return torch.cuda.device(like.device) if elsewhere else contextlib.nullcontext()
+
+
 def launch(kernel: str, width: int, like: Tensor, run: Callable[[Tile], Result]) -> Result:
     """Call `run` on `like`'s device with the kernel's tile, or the largest smaller one that fits the GPU."""
-    elsewhere = like.is_cuda and like.device.index != torch.cuda.current_device()
-    with torch.cuda.device(like.device) if elsewhere else contextlib.nullcontext():
+    with on_device(like):
         for tile in tiles.shrinking(tiles.preferred(kernel, architecture(like.device), width, like.element_size())):
             try:
                 return run(tile)

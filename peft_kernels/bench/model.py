@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from peft_kernels.bench import limits, peers, timing
 from peft_kernels.check.subjects import Batch
 from peft_kernels.models import fuse
+from peft_kernels.models.trimming import can_fuse_loss
 
 
 def _twin(model: Any) -> Any:
@@ -26,7 +27,10 @@ def _linear_flops(step: timing.Step) -> int:
 
 def run(model: Any, batch: Batch, rounds: int, compiled: bool) -> dict[str, Any]:
     base = model.train().get_base_model()
-    models = {peers.OURS: fuse(_twin(model)), "peft": model}
+    models = {
+        peers.OURS: fuse(_twin(model), fused_loss=can_fuse_loss(base)),
+        "peft": model,
+    }
     if compiled:
         models["peft, compiled"] = torch.compile(_twin(model))
     leaves = [parameter for parameter in model.parameters() if parameter.requires_grad]

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from peft_kernels.check.problems import Attention, Grid, Inputs, Lora, Problem
+from peft_kernels.check.problems import Attention, Grid, Inputs, Lora, LowRank, Problem
 from peft_kernels.ops import Projection
 from peft_kernels.ops.low_rank.reference import ACTIVATE
 
@@ -76,7 +76,7 @@ def plain(problem: Problem) -> Forward:
             return [plain_hypergrid(**inputs)]
         if isinstance(problem, Attention):
             return [plain_attention(**inputs, causal=problem.causal, dropout=problem.dropout)]
-        assert problem.scale is not None
+        assert isinstance(problem, LowRank) and problem.scale is not None
         return [plain_low_rank(**inputs, scale=problem.scale, activation=problem.activation, dropout=problem.dropout)]
 
     return run

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from peft_kernels.check.problems import Attention, Grid, Lora, LowRank, Problem
+from peft_kernels.check.problems import Activate, AddNorm, Attention, Grid, Lora, Loss, LowRank, Problem
 
 _QKV = Lora("q, k and v", outs=(96, 40, 33), ranks=(8, 30, 16), dropouts=(0.1, 0.0, 0.3))
 _WEIGHTS = ("weight", "weight1", "weight2", "bias", "bias1", "bias2")
@@ -97,6 +97,21 @@ SMALL: tuple[Problem, ...] = (
     Grid("decoding, small blocks", batch=6, length=1, grid=(20, 48)),
     Grid("only the gate learns", frozen=("x", "weight", "bias")),
     Grid("frozen gate", frozen=("gate",)),
+    Activate("plain"),
+    Activate("dropout alone", activation=None, gated=False, width=77, dropout=0.1),
+    Activate("gelu", activation="gelu", gated=False, rows=3),
+    Activate("gelu by tanh, dropout", activation="gelu_tanh", dropout=0.2),
+    Activate("relu, only up learns", activation="relu", width=13, frozen=("x",)),
+    AddNorm("plain", dropout=0.1),
+    AddNorm("RMS alone", rms=True, residual=False, width=77, float32=("weight",)),
+    AddNorm("frozen, no dropout", rows=3, frozen=("weight", "bias")),
+    AddNorm("float32 residual", float32=("residual", "weight", "bias")),
+    AddNorm("only the bias learns", residual=False, dropout=0.3, frozen=("x", "weight")),
+    Loss("plain"),
+    Loss("several chunks, frozen head", classes=33_000, bias=False, frozen=("weight",)),
+    Loss("smoothing", classes=17_000, smoothing=0.1),
+    Loss("soft cap, smoothing", classes=17_000, smoothing=0.2, softcap=4.0),
+    Loss("only the head learns", rows=3, softcap=4.0, frozen=("x",)),
 )
 
 # Many tiles and many programs, where a race would show.
@@ -111,4 +126,6 @@ LARGE: tuple[Problem, ...] = (
     Lora("many rows, single route", rows=1301, width=264, outs=(400,), dropouts=(0.1,), route="single"),
     Grid("long", batch=3, length=715, width=792, out=408, grid=(17, 33)),
     Grid("many sequences", packed=(3, 1, 0, 5, 2) * 20, width=512, out=256, grid=(16, 32)),
+    Activate("many rows", rows=1301, width=1536, dropout=0.1),
+    AddNorm("many rows", rows=2051, width=768, dropout=0.1),
 )

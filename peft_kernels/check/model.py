@@ -6,6 +6,7 @@ gradients. Dropout is off, since the two draw different masks; the ops' own chec
 """
 
 import contextlib
+import functools
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -15,7 +16,8 @@ from torch import Tensor, nn
 
 from peft_kernels.check.compare import GRADIENT_FACTOR, OUTPUT_FACTOR, SUMMING_ERROR, Verdict
 from peft_kernels.check.subjects import Batch
-from peft_kernels.models import fuse, unfuse
+from peft_kernels.models import fuse, unfuse, unpadding
+from peft_kernels.models.trimming import can_fuse_loss
 
 Tensors = dict[str, Tensor]
 
@@ -30,20 +32,27 @@ def _relus_as_in(signs: list[Tensor], model: nn.Module) -> Iterator[None]:
 
     Among a million inputs to a ReLU one is within a rounding of zero, where the gradient jumps.
     """
-    recorded = iter(list(signs))
+    recorded, packings = iter(list(signs)), list[Any]()
 
     def pin(module: nn.ReLU, args: tuple[Tensor]) -> Tensor:
-        x, positive = args[0], next(recorded, None)
-        if positive is None:
-            signs.append(x > 0)
+        x, sign = args[0], next(recorded, None)
+        if sign is None:
+            signs.append(
+                x.detach().sign() if not packings or packings[-1] is None else packings[-1].pad(x.detach().sign())
+            )
             return x
-        flipped = (positive != (x > 0)) & (x.abs() < 1e-4 * x.abs().amax(-1, keepdim=True))
+        flipped = (sign * x < 0) & (x.abs() < 1e-4 * x.abs().amax(-1, keepdim=True))
         return x - 2 * x.detach() * flipped
+
+    def note_packing(layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        packings.append(unpadding.packing_of(kwargs))
 
     with contextlib.ExitStack() as hooks:
         for module in model.modules():
             if isinstance(module, nn.ReLU):
                 hooks.enter_context(module.register_forward_pre_hook(pin))
+            elif isinstance(vars(module).get("packing_slot"), unpadding.LayerSlot):
+                hooks.enter_context(module.register_forward_pre_hook(note_packing, with_kwargs=True))
         yield
 
 
@@ -51,8 +60,8 @@ def _step(model: Any, batch: Batch, signs: list[Tensor]) -> tuple[Tensors, Tenso
     with _relus_as_in(signs, model):
         output, parameters = model(**batch), _trainable(model)
     grads = torch.autograd.grad(output.loss, list(parameters.values()), materialize_grads=True)
-    logits, mask = output.logits.detach(), batch.get("attention_mask")
-    if mask is not None and logits.dim() == 3:
+    logits, mask = output.logits.detach(), batch.get("attention_mask", batch["labels"] != -100)
+    if logits.dim() == 3:
         logits = logits[:, -mask.shape[1] :][mask.bool()]
     outputs = {"loss": output.loss.detach(), "logits": logits}
     return outputs, {f"d_{name}": grad for name, grad in zip(parameters, grads, strict=True)}
@@ -103,9 +112,11 @@ def compare_model(
     eps = max(torch.finfo(model.get_base_model().dtype).eps, SUMMING_ERROR)
     results = {}
     signs: list[Tensor] = []
-    for name, prepare in (("fused", fuse), ("peft", unfuse)):
-        prepare(model).eval()
-        results[name] = _step(model, batch, signs), losses(model, batch, progress(range(steps), f"Training, {name}"))
+    base = model.get_base_model()
+    for name, prepare in (("fused", functools.partial(fuse, fused_loss=can_fuse_loss(base))), ("peft", unfuse)):
+        step = _step(prepare(model).eval(), batch, signs)
+        base.training = can_fuse_loss(base)  # that alone, so the run has the fused loss and still no dropout
+        results[name] = step, losses(model, batch, progress(range(steps), f"Training, {name}"))
     (ours, our_run), (plain, plain_run) = results.values()
     exact = _step(
         model.double(), {name: t.double() if t.is_floating_point() else t for name, t in batch.items()}, signs

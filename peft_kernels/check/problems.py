@@ -237,4 +237,80 @@ class Grid:
         return {"out": ops.hypergrid_linear(**arguments | inputs, backend=backend)}
 
 
-Problem = Attention | LowRank | Lora | Grid
+@dataclass(frozen=True)
+class Activate:
+    op: ClassVar[str] = "activate"
+
+    name: str
+    rows: int = 70
+    width: int = 300
+    activation: str | None = "silu"
+    gated: bool = True
+    dropout: float = 0.0
+    frozen: tuple[str, ...] = ()
+
+    def inputs(self, device: torch.device, dtype: torch.dtype) -> Inputs:
+        random = _Random(device, dtype, self.frozen)
+        names = ("x", "up") if self.gated else ("x",)
+        return random.leaves(**{name: random.normal(self.rows, self.width, std=2.0) for name in names})
+
+    def run(self, inputs: Inputs, backend: str | None) -> dict[str, Tensor]:
+        x, up = inputs["x"], inputs.get("up")
+        return {"out": ops.activate(x, self.activation, up=up, dropout=self.dropout, backend=backend)}
+
+
+@dataclass(frozen=True)
+class AddNorm:
+    op: ClassVar[str] = "add_norm"
+
+    name: str
+    rows: int = 70
+    width: int = 300
+    rms: bool = False  # and then no bias
+    residual: bool = True
+    float32: tuple[str, ...] = ()  # arguments that stay so under a half-precision x
+    dropout: float = 0.0
+    frozen: tuple[str, ...] = ()
+
+    def inputs(self, device: torch.device, dtype: torch.dtype) -> Inputs:
+        random, matrix = _Random(device, dtype, self.frozen), (self.rows, self.width)
+        shapes = {"x": matrix, "weight": matrix[1:], "bias": matrix[1:], "residual": matrix}
+        absent = {"bias": self.rms, "residual": not self.residual}
+        dtypes = {name: torch.float32 if name in self.float32 else dtype for name in shapes if not absent.get(name)}
+        return random.leaves(**{name: 1 + random.normal(*shapes[name], dtype=own) for name, own in dtypes.items()})
+
+    def run(self, inputs: Inputs, backend: str | None) -> dict[str, Tensor]:
+        arguments: dict[str, Any] = inputs
+        return {"out": ops.add_norm(**arguments, dropout=self.dropout, rms=self.rms, backend=backend)}
+
+
+@dataclass(frozen=True)
+class Loss:
+    op: ClassVar[str] = "linear_cross_entropy"
+
+    name: str
+    rows: int = 70
+    width: int = 40
+    classes: int = 300
+    bias: bool = True
+    smoothing: float = 0.0
+    softcap: float | None = None
+    frozen: tuple[str, ...] = ()
+
+    def inputs(self, device: torch.device, dtype: torch.dtype) -> Inputs:
+        random = _Random(device, dtype, self.frozen)
+        inputs = random.leaves(
+            x=random.normal(self.rows, self.width),
+            weight=random.normal(self.classes, self.width, std=3 * self.width**-0.5),
+            **{"bias": random.normal(self.classes)} if self.bias else {},
+        )
+        labels = torch.linspace(0, self.classes - 1, self.rows, device=device).long()
+        labels[1::5] = -100
+        return inputs | {"labels": labels}
+
+    def run(self, inputs: Inputs, backend: str | None) -> dict[str, Tensor]:
+        arguments: dict[str, Any] = {"bias": None, "label_smoothing": self.smoothing, "softcap": self.softcap, **inputs}
+        return {"out": ops.linear_cross_entropy(**arguments, backend=backend)}
+
+
+Problem = Attention | LowRank | Lora | Grid | Activate | AddNorm | Loss

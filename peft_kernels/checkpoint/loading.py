@@ -13,6 +13,7 @@ from peft_kernels.checkpoint.files import CheckpointError, Folder, Tensors
 from peft_kernels.checkpoint.saved import Saved
 from peft_kernels.models.adapting import Plan
 from peft_kernels.models.anatomy import Anatomy
+from peft_kernels.models.trimming import Options
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -93,7 +94,17 @@ def _labels(saved: Saved) -> dict[str, Any]:
     return labels | ({"problem_type": saved.labels["problem_type"]} if saved.labels.get("problem_type") else {})
 
 
-def load(model: Model, folder: Folder, name: str = "default", *, head: bool = True, check_base: bool = True) -> Model:
+def load(
+    model: Model,
+    folder: Folder,
+    name: str = "default",
+    *,
+    head: bool = True,
+    check_base: bool = True,
+    unpad: bool = True,
+    fused_loss: bool = False,
+    label_smoothing: float = 0.0,
+) -> Model:
     """Put a saved adapter onto its base model, in place, and return the model. It can then train on.
 
     The folder may be ours, a LoRA of peft's, or an adapter of the adapters library. A call that fails changes nothing.
@@ -102,8 +113,9 @@ def load(model: Model, folder: Folder, name: str = "default", *, head: bool = Tr
         name: appears in the parameters' names.
         head: False leaves out a saved task head.
         check_base: False accepts a model of the right shape whose weights are not those that the adapter had.
+        unpad, fused_loss, label_smoothing: as for `fuse`.
     """
-    anatomy = Anatomy(model)
+    anatomy, options = Anatomy(model), Options(unpad, fused_loss, label_smoothing)
     anatomy.refuse_adapted()
     if any(parameter.is_meta for parameter in model.parameters()):
         raise ValueError("the model has parameters on the meta device, which cannot take a checkpoint's values")
@@ -115,7 +127,7 @@ def load(model: Model, folder: Folder, name: str = "default", *, head: bool = Tr
     labels = _labels(saved) if heads & set(written) else {}
     plan.fill(saved.tensors, saved.name)
 
-    plan.carry_out(changed=[key for key in written if key not in heads])
+    plan.carry_out(options, changed=[key for key in written if key not in heads])
     model.load_state_dict(written, strict=False)
     for key, parameter in model.named_parameters(remove_duplicate=False):
         if key in written and key not in saved.frozen:

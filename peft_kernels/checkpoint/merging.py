@@ -93,7 +93,7 @@ def merge(model: Model) -> Model:
     adapted = saving.the_adapted(model, "merge", "merge_and_unload")
     if any(hasattr(parameter, "full_tensor") for parameter in adapted.parameters()):
         raise ValueError("the model is sharded; save the adapter, load it onto a whole model, and merge that")
-    record = adapted.adapter_record
+    record, options = adapted.adapter_record, adapted.trimming.options
     trains = {key: parameter.requires_grad for key, parameter in adapted.named_parameters()}
     with torch.no_grad(), torch.autocast(adapted.device.type, enabled=False):
         sorted_out = _Merge(adapted)
@@ -107,7 +107,7 @@ def merge(model: Model) -> Model:
 
     plan = adapting.Plan(adapted, [method for method, _ in sorted_out.staying], record.name, blank=True)
     plan.fill(sorted_out.tensors, record.name)
-    plan.carry_out(changed)
+    plan.carry_out(options, changed)
     for key, parameter in adapted.named_parameters():
         parameter.requires_grad_(trains[key])
     saving.attach(adapted)

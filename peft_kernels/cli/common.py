@@ -51,6 +51,10 @@ def add_shared_options(parser: argparse.ArgumentParser) -> None:
     default = "cuda" if torch.cuda.is_available() else "cpu"
     parser.add_argument("--device", type=_device, default=default, help="default: %(default)s")
     parser.add_argument("--backend", choices=choice.BACKENDS, help=f"default: ${choice.ENVIRONMENT_VARIABLE}, or auto")
+    add_json(parser)
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", type=_output_file, metavar="FILE", help="also write the full results here")
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from peft_kernels.methods import Delta, Method, Prompt, primitives
-from peft_kernels.models import call_state, gating, hooks, wiring
+from peft_kernels.models import call_state, gating, hooks, trimming, wiring
 from peft_kernels.models.anatomy import Anatomy
 from peft_kernels.models.attention import IMPLEMENTATION
 from peft_kernels.models.changes import ADAPTED
@@ -99,13 +99,14 @@ class Plan:
             module = addition.module.to_empty(device=placement(near)["device"])
             module.load_state_dict({own: tensors[self.key(addition, own, name)] for own in module.state_dict()})
 
-    def carry_out(self, changed: Iterable[str] = ()) -> None:
+    def carry_out(self, options: trimming.Options, changed: Iterable[str] = ()) -> None:
         model, head = self.anatomy.model, self.anatomy.task_head()
         frozen = tuple(key for key, parameter in model.named_parameters() if not parameter.requires_grad)
         changed = tuple(dict.fromkeys((*getattr(model, "changed_weights", ()), *changed)))
         record = Record(
             self.name, self.methods, model.config._attn_implementation, frozen, len(self.additions), changed
         )
+        trimming.untrim(model)
         if record.trains_backbone:
             _train_backbone(model)
         else:
@@ -123,11 +124,13 @@ class Plan:
             ADAPTED.change(model, _validate_model_kwargs=functools.partial(gating.accept_task_ids, model))
         if getattr(model, "is_quantized", False):  # or the Trainer takes it for a model with nothing to train
             ADAPTED.change(model, _hf_peft_config_loaded=True)
+        trimming.trim(model, options)
 
 
 def remove(model: Any) -> None:
     """Leave a plain model. Its task head keeps its values and its float32."""
     record: Record = model.adapter_record
+    trimming.untrim(model)
     ADAPTED.undo(model)
     switch_attention(model, lambda config: record.attention if config._attn_implementation == IMPLEMENTATION else None)
     for module in model.modules():

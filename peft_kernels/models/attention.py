@@ -6,8 +6,12 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 
 from peft_kernels import ops
+from peft_kernels.backends import choice
 from peft_kernels.models.call_state import KEYWORD, frame
+from peft_kernels.models.rows import ROWS_KEYWORD
 from peft_kernels.models.stand_in import collects_weights
+from peft_kernels.ops.arguments import product_dtype
+from peft_kernels.ops.prefix_attention.api import kernel_limit
 
 IMPLEMENTATION = "peft_kernels"
 
@@ -26,6 +30,12 @@ def fused_attention(
     """k and v have been through the cache already, so the prefix never enters it."""
     if kwargs.get("output_attentions", module.config.output_attentions) or collects_weights():
         raise ValueError("output_attentions is set, but fused attention never builds the matrix of weights")
+    if (rows := kwargs.pop(ROWS_KEYWORD, None)) is not None:
+        state = kwargs.get(KEYWORD)
+        backend = choice.requested_backend(None if state is None else state.backend)
+        kernel = choice.prefers_op(backend, q.device, product_dtype(q), kernel_limit(q.shape[3]))
+        options = kwargs | {"dropout": dropout, "scaling": scaling, "is_causal": is_causal}
+        return rows.attend(fused_attention, kernel, module, q, k, v, mask, options)
     state, slot = kwargs.get(KEYWORD) or frame.state, getattr(module, "prefix_slot", None)
     prefix_k = prefix_v = None
     if slot is not None:
@@ -37,6 +47,7 @@ def fused_attention(
     if is_causal is None:
         is_causal = getattr(module, "is_causal", True)
     gate_option: dict[str, Any] = {"return_gate": watch is not None}
+    cu_seqlens, cu_seqlens_k = kwargs.get("offsets", (None, None))
     out: Any = ops.prefix_attention(
         q,
         k,
@@ -50,6 +61,8 @@ def fused_attention(
         gated=slot is None or slot.gated,
         softcap=None if getattr(module, "ignores_softcap", False) else kwargs.get("softcap"),  # as SDPA does
         position_bias=kwargs.get("position_bias"),
+        cu_seqlens=cu_seqlens,
+        cu_seqlens_k=cu_seqlens_k,
         backend=None if state is None else state.backend,
         **gate_option,
     )

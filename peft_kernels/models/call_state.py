@@ -23,6 +23,7 @@ from peft_kernels.nn.prefix import KeysAndValues
 KEYWORD = "peft_kernels_state"
 WATCH_KEYWORD = "peft_kernels_watch"  # for a stack's call: becomes the state's `watch`
 PROMPT_KEYWORD = "peft_kernels_prompt"  # for a decoder's call: the prompt's keys and values, by layer
+FIRST_TOKENS_KEYWORD = "peft_kernels_first_tokens"  # for a layer that is called with those alone
 _WANTS_GRADIENT = torch.empty(0, device="cpu", requires_grad=True)
 
 
@@ -83,6 +84,8 @@ class Replay:
         state: Any = function.keywords.get(KEYWORD) if isinstance(function, functools.partial) else None
         if state is not None and state.watch is not None:  # what it sees may be differentiated
             return function(*args)
+        if isinstance(function, functools.partial) and FIRST_TOKENS_KEYWORD in function.keywords:
+            return function(*args)  # it saves next to nothing, and its keys have a history
         slots: list[Any] = [m.prefix_slot for m in self.layer.modules() if hasattr(m, "prefix_slot")] if state else []
         slots = [slot for slot in slots if slot.layer in state.prefixes.get(slot.kind, ())]
         backend, count, keywords = requested_backend(), len(args), replay_keywords(self.layer)

@@ -40,4 +40,4 @@ class Ledger:
                 setattr(module, name, value)
 
 
-FUSED, ADAPTED = Ledger("fused_changes"), Ledger("adapted_changes")
+FUSED, ADAPTED, TRIMMED = Ledger("fused_changes"), Ledger("adapted_changes"), Ledger("trimmed_changes")

@@ -1,6 +1,7 @@
 """`explain`: what runs where in an adapted or a fused model."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
@@ -24,6 +25,7 @@ class Explanation:
     head: int
     adapter: int  # our prefixes count as their vectors, without the network that makes them
     base: int
+    last_call: tuple[str, ...] = ()  # what was packed and how the loss was made, or why not
 
     def __repr__(self) -> str:
         if not self.layers:
@@ -38,6 +40,7 @@ class Explanation:
                 f"parameters: {self.total:,}, of which {self.trainable:,} train",
                 f"  adapter: {self.adapter:,} ({self.adapter / max(self.base, 1):.2%} of the base)",
                 f"  task head: {self.head:,}",
+                *(("last call:", *(f"  {line}" for line in self.last_call)) if self.last_call else ()),
             ]
         )
 
@@ -53,6 +56,16 @@ def _peft_counts(model: nn.Module) -> tuple[int, int]:
         own = (getattr(layer, name, None) for name in layer.adapter_layer_names)
         adapter += sum(_count(module) for module in own if isinstance(module, nn.Module))
     return adapter, sum(p.numel() for path, p in model.named_parameters() if "modules_to_save" in path.split("."))
+
+
+def _last_call(model: Any) -> tuple[str, ...]:
+    obstacle = model.trimming.obstacle
+    unseen = (
+        "none was seen; a compiled call, or one around the model's own forward, keeps its padding"
+        if obstacle is None
+        else f"nothing is packed, since {obstacle}"
+    )
+    return model.last_call or (unseen,)
 
 
 def explain(model: nn.Module) -> Explanation:
@@ -80,4 +93,5 @@ def explain(model: nn.Module) -> Explanation:
         head=head,
         adapter=adapter,
         base=base,
+        last_call=tuple(line for module in paths if "trimming" in vars(module) for line in _last_call(module)),
     )

@@ -210,6 +210,7 @@ FAMILIES = {  # by `config.model_type`
     **dict.fromkeys(("gemma2", "gemma3_text"), _llama("pre_feedforward_layernorm")),
     "vit": Family((Stack("", "layers", _VIT),), kv_heads="config.num_attention_heads"),
 }
+BUILT_IN = frozenset(FAMILIES)
 
 
 def register_family(model_type: str, family: Family | str) -> None:

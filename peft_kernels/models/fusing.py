@@ -9,11 +9,13 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from peft_kernels.backends.choice import FallbackWarning
-from peft_kernels.models import call_state, peft_lora, peft_prefix, siblings
+from peft_kernels.models import call_state, peft_lora, peft_prefix, siblings, trimming
 from peft_kernels.models.anatomy import FoundStack, find_stacks, misplaced
 from peft_kernels.models.changes import FUSED
 from peft_kernels.models.configs import switch_attention
+from peft_kernels.models.record import adapted_models
 from peft_kernels.models.stand_in import ORIGINALS, STAND_INS, original_of, own_eager
+from peft_kernels.models.swapping import swap, unswap
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -94,13 +96,19 @@ def _calls_checkpointed_layers(module: nn.Module) -> bool:
     return any(isinstance(layer, GradientCheckpointingLayer) for layers in lists for layer in layers)
 
 
-def fuse(model: Model) -> Model:
+def fuse(model: Model, *, unpad: bool = True, fused_loss: bool = False, label_smoothing: float = 0.0) -> Model:
     """Swap fused layers into a peft model or a plain transformers model, in place, and return it.
 
     Parameters, `state_dict` keys and saved files stay what they were. What cannot be fused runs as before,
     and `explain` says why. Fusing again is harmless, and takes in layers that were added since.
+
+    Args:
+        unpad: False keeps the padding in the layers. With it, padded positions of the outputs hold zeros.
+        fused_loss: a language model's training steps make their loss without logits, and return none.
+        label_smoothing: for that loss.
     """
     check_module(model)
+    options = trimming.Options(unpad, fused_loss, label_smoothing)
     stacks = find_stacks(model)
     for stack in stacks:
         for attention, sublayer in stack.modules("self", "cross"):
@@ -116,7 +124,7 @@ def fuse(model: Model) -> Model:
     FUSED.undo(model)
     _fuse_attention(model, stacks)
     for layer in filter(peft_lora.can_fuse, model.modules()):
-        peft_lora.fuse_layer(layer)
+        swap(layer, peft_lora.FusedLora)
     if not stacks and not any(isinstance(module, peft_lora.FusedLora) for module in model.modules()):
         message = f"{type(model).__name__} has no LoRA layer and is of no known family, so nothing was fused"
         warnings.warn(message, FallbackWarning, stacklevel=2)
@@ -126,6 +134,7 @@ def fuse(model: Model) -> Model:
     _fuse_prefixes(model, stacks, carried)
     for module in filter(_calls_checkpointed_layers, model.modules()):
         FUSED.change(module, module.register_forward_pre_hook(call_state.prepare_replay))
+    trimming.trim(model, options)
     return model
 
 
@@ -137,5 +146,9 @@ def unfuse(model: Model) -> Model:
     for module in model.modules():
         call_state.remove_replay(module)
         if isinstance(module, peft_lora.FusedLora):
-            peft_lora.unfuse_layer(module)
+            unswap(module)
+    kept = [(adapted, adapted.trimming.options) for adapted in adapted_models(model)]
+    trimming.untrim(model)
+    for adapted, options in kept:
+        trimming.trim(adapted, options)
     return model

@@ -24,6 +24,7 @@ class Gating(NamedTuple):
     task_ids: Tensor | None = None
     kept: Tensor | None = None  # [B, layers, rows, cols], from the cache
     made: dict[int, Tensor] | None = None  # by layer: the gates for the cache, as the layers make them
+    inserted: int = 0  # vectors of a prompt, before each first token
 
 
 class KeptGates(DynamicLayer):
@@ -105,7 +106,9 @@ def begin(grid: HyperGrid, causal: bool, masked: bool, inserted: int, arguments:
     if inserted:
         rows = torch.arange(batch, device=arguments[name].device) * length
         found = found._replace(first=(rows if found.first is None else found.first) + inserted)
-    return Gating(found, kept=kept, made={} if causal and (kept is None or mask is not None) else None)
+    return Gating(
+        found, kept=kept, made={} if causal and (kept is None or mask is not None) else None, inserted=inserted
+    )
 
 
 def keep(gating: Gating, arguments: dict[str, Any], output: Any) -> None:

@@ -17,6 +17,7 @@ from peft_kernels.models.families import FAMILIES
 from peft_kernels.models.fusing import attention_obstacle, peft_models, takes_peft_prefix
 from peft_kernels.models.record import Named
 from peft_kernels.models.stand_in import ORIGINALS, VENDOR_ON_GPU, original_of
+from peft_kernels.models.swapping import is_sharded
 from peft_kernels.nn import HyperGate, PrefixNetwork
 from peft_kernels.nn.vectors import BiasChange, PromptVectors
 from peft_kernels.ops.arguments import product_dtype
@@ -137,7 +138,7 @@ def of_fusing(model: nn.Module, all_stacks: list[FoundStack], paths: Paths) -> l
     if not (tuners or tuned or any("fused_changes" in vars(module) for module in paths)):
         return []
     stacks = [stack for stack in all_stacks if not stack.is_adapted]
-    gathered = not any(map(peft_lora.is_sharded, paths))
+    gathered = not any(map(is_sharded, paths))
     rows = {layer: Layer(paths[layer], *_tuner_report(layer, gathered)) for layer in tuners}
     lengths = [
         m.active_peft_config.num_virtual_tokens for m in tuned if m.active_peft_config.peft_type == "PREFIX_TUNING"

@@ -7,15 +7,15 @@ module, such as a quantised layer or a norm, is called as before, and a hook add
 import types
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from peft_kernels import ops
-from peft_kernels.models import siblings
+from peft_kernels.models import blocks, siblings
 from peft_kernels.models.call_state import frame
 from peft_kernels.models.changes import ADAPTED
 from peft_kernels.models.gating import gate_of
+from peft_kernels.models.swapping import is_just
 
 LINEARS = (nn.Linear, Conv1D)
 
@@ -61,7 +61,7 @@ class Adapted(nn.Module):
             return result
         gated = _gated(self, x) if hasattr(self, "hypergrid") else None
         if not hasattr(self, "lora"):
-            return F.linear(x, weight_of(self), _bias(self)) if gated is None else gated
+            return blocks.linear(x, weight_of(self), _bias(self)) if gated is None else gated
         [update] = self.lora.values()
         if gated is not None:
             return update(x, base=gated)
@@ -96,7 +96,7 @@ def _add_to_result(module: Any, args: tuple[Tensor, ...], y: Tensor) -> Tensor:
 def is_plain(module: Any) -> bool:
     """Whether a subclass can do its work. accelerate's `forward`, for a device map, can be pointed at that."""
     replaced = "forward" in vars(module) and "_old_forward" not in vars(module)
-    known = type(module) in (*_CLASSES, *_CLASSES.values())
+    known = is_just(module, *_CLASSES, *_CLASSES.values())
     return known and not replaced and type(module.weight) is nn.Parameter
 
 

@@ -4,8 +4,6 @@ A fused layer is the same object with a subclass in place of its class. peft goe
 every call reads afresh, and whatever the op does not cover goes to peft's own `forward`.
 """
 
-import functools
-import sys
 from typing import Any
 
 import torch
@@ -15,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from peft_kernels import ops
 from peft_kernels.backends import choice
 from peft_kernels.models import siblings
+from peft_kernels.models.swapping import Swapped, hook_count, is_just, is_sharded, own_class
 from peft_kernels.ops.arguments import autocast_dtype, product_dtype
 from peft_kernels.ops.low_rank.api import kernel_limit
 
@@ -23,17 +22,6 @@ _LAYERS = {
     ("peft.tuners.lora.bnb", "Linear4bit"),
     ("peft.tuners.lora.bnb", "Linear8bitLt"),
 }
-
-
-def is_sharded(module: nn.Module) -> bool:
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    return fsdp is not None and isinstance(module, fsdp.FSDPModule)
-
-
-def _hooks(module: nn.Module) -> int:
-    """How many things would be passed over if the module were not called."""
-    forward = len(module._forward_pre_hooks) + len(module._forward_hooks) + ("forward" in module.__dict__)
-    return forward + len(module._backward_pre_hooks) + len(module._backward_hooks)
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -45,11 +33,11 @@ def active_adapters(layer: Any) -> list[str]:
 
 
 def _matrix_obstacle(name: str, linear: Any, gathered: bool) -> str | None:
-    if is_sharded(linear) and _hooks(linear) == 2:  # FSDP2's own pair
+    if is_sharded(linear) and hook_count(linear) == 2:  # FSDP2's own pair
         return None
-    if type(linear) is not nn.Linear:
+    if not is_just(linear, nn.Linear):
         return f"its {name} is a {type(linear).__name__}"
-    if _hooks(linear):
+    if hook_count(linear):
         return f"its {name} has hooks, which have to run"
     return f"its {name} holds a {type(linear.weight).__name__}" if gathered and not _is_plain(linear.weight) else None
 
@@ -59,8 +47,8 @@ def _adapter_obstacle(layer: Any, name: str, dtype: torch.dtype, gathered: bool)
         variant = type(layer.lora_variant[name]).__name__.removesuffix("Variant").removesuffix("Linear")
         return f"there is no fused kernel for {'DoRA' if variant == 'Dora' else variant}"
     down, up, dropout = layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
-    if type(dropout) not in (nn.Dropout, nn.Identity) or _hooks(dropout) or getattr(dropout, "p", 0) == 1:
-        return f"its dropout is {dropout}{', with hooks' if _hooks(dropout) else ''}"
+    if type(dropout) not in (nn.Dropout, nn.Identity) or hook_count(dropout) or getattr(dropout, "p", 0) == 1:
+        return f"its dropout is {dropout}{', with hooks' if hook_count(dropout) else ''}"
     if obstacle := _matrix_obstacle("lora_A", down, gathered) or _matrix_obstacle("lora_B", up, gathered):
         return obstacle
     if isinstance(layer.scaling[name], Tensor):
@@ -95,7 +83,7 @@ def size_limit(layer: Any) -> str | None:
 def reads_weight(layer: Any, gathered: bool = True) -> bool:
     """Whether the op makes the base layer's product too. If not, the base layer is called, as a quantised one is."""
     base = layer.base_layer
-    return type(base) in (nn.Linear, Conv1D) and not _hooks(base) and (_is_plain(base.weight) or not gathered)
+    return is_just(base, nn.Linear, Conv1D) and not hook_count(base) and (_is_plain(base.weight) or not gathered)
 
 
 class _Borrower:
@@ -110,14 +98,14 @@ class _Borrower:
 
 
 def _weight_and_bias(linear: Any) -> tuple[Tensor, Tensor | None]:
-    return (linear.weight, linear.bias) if type(linear) is nn.Linear else linear(_Borrower())
+    return (linear.weight, linear.bias) if is_just(linear, nn.Linear) else linear(_Borrower())
 
 
 def _projection(layer: Any, name: str, x: Tensor, so_far: Tensor | None = None) -> ops.Projection:
     """One adapter's update, on top of the base layer or of the result `so_far`."""
     weight, bias, base = None, None, layer.base_layer
     if so_far is None and reads_weight(layer):
-        weight, bias = base.weight.T if type(base) is Conv1D else base.weight, base.bias
+        weight, bias = base.weight.T if isinstance(base, Conv1D) else base.weight, base.bias
     elif so_far is None:
         so_far = base(x)
     (down, _), (up, up_bias) = _weight_and_bias(layer.lora_A[name]), _weight_and_bias(layer.lora_B[name])
@@ -134,8 +122,7 @@ def _runs_fused(layer: Any, x: Tensor) -> bool:
     dtype = product_dtype(x)
     if x.is_nested or x.layout != torch.strided or obstacle(layer, dtype) is not None:
         return False
-    requested = choice.requested_backend()  # peft's code is quicker than a reference that nobody asked for
-    return requested != "auto" or choice.backend_for(requested, x.device, dtype, size_limit(layer)) != "reference"
+    return choice.prefers_op(choice.requested_backend(), x.device, dtype, size_limit(layer))
 
 
 def _joiners(layer: Any, name: str, x: Tensor) -> list[Any]:
@@ -145,9 +132,7 @@ def _joiners(layer: Any, name: str, x: Tensor) -> list[Any]:
     return [other for other in others if active_adapters(other) == [name] and other.lora_A[name].weight.dtype == dtype]
 
 
-class FusedLora(nn.Module):
-    """Comes before peft's class in a fused layer's bases."""
-
+class FusedLora(Swapped):
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if (result := siblings.take_result(self, x)) is not None and not (args or kwargs):
             return result
@@ -161,36 +146,7 @@ class FusedLora(nn.Module):
             [result] = ops.lora_linears(x, [_projection(self, name, x, result)])
         return result
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _blank, (type(self).__bases__[1],), self.__getstate__()
-
-
-@functools.cache
-def _fused_class(own: type) -> type:
-    return type(f"Fused{own.__name__}", (FusedLora, own), {})
-
-
-def _blank(own: type) -> Any:
-    return object.__new__(_fused_class(own))
-
-
-def _without_fsdp(layer: nn.Module) -> type:
-    """FSDP2 has swapped the class of a module that it shards, as we do."""
-    return type(layer).__bases__[-1] if is_sharded(layer) else type(layer)
-
 
 def can_fuse(layer: nn.Module) -> bool:
-    own = _without_fsdp(layer)
-    return (own.__module__, own.__name__) in _LAYERS
-
-
-def _set_class(layer: nn.Module, new: type) -> None:
-    layer.__class__ = type(f"FSDP{new.__name__}", (*type(layer).__bases__[:-1], new), {}) if is_sharded(layer) else new
-
-
-def fuse_layer(layer: nn.Module) -> None:
-    _set_class(layer, _fused_class(_without_fsdp(layer)))
-
-
-def unfuse_layer(layer: nn.Module) -> None:
-    _set_class(layer, _without_fsdp(layer).__bases__[1])
+    own = own_class(layer)
+    return (own.__module__, own.__name__) in _LAYERS and not isinstance(layer, FusedLora)

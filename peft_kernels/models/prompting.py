@@ -87,20 +87,20 @@ def insert_prompt(host: Any, args: tuple[Any, ...], kwargs: Keywords) -> tuple[A
     return (), arguments | changed
 
 
-def _map_states(output: Any, change: Callable[[Tensor], Tensor]) -> Any:
+def map_states(output: Any, change: Callable[[Tensor], Tensor]) -> Any:
     if isinstance(output, dict):
         for name in list(output):
-            output[name] = _map_states(output[name], change)
+            output[name] = map_states(output[name], change)
         return output
     if isinstance(output, tuple):
-        return tuple(_map_states(item, change) for item in output)
+        return tuple(map_states(item, change) for item in output)
     return change(output) if isinstance(output, Tensor) and output.dim() == 3 else output
 
 
 def drop_inserted(module: Any, args: Any, kwargs: Keywords, output: Any) -> Any:
     if (columns := kwargs.get(_COLUMNS_KEYWORD)) is None:
         raise RuntimeError("a stack with a prompt was called on its own; the model that embeds the tokens adds it")
-    return _map_states(output, lambda states: states if states.shape[1] == columns.shape[1] else _pick(states, columns))
+    return map_states(output, lambda states: states if states.shape[1] == columns.shape[1] else _pick(states, columns))
 
 
 def append_to_states(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -114,7 +114,7 @@ def append_to_states(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
 def drop_appended(stack: Any, args: Any, output: Any) -> Any:
     [vectors] = next(module.prompt for module in stack.modules() if hasattr(module, "prompt")).values()
     length = output[0].shape[1] - len(vectors.embedding)
-    return _map_states(output, lambda states: states[:, :length])
+    return map_states(output, lambda states: states[:, :length])
 
 
 def _prompt_keys(host: Any, task_ids: Tensor | None) -> dict[int, tuple[Tensor, Tensor]]:

@@ -16,6 +16,8 @@ from transformers.utils.output_capturing import _active_collector
 
 from peft_kernels import ops
 from peft_kernels.backends import choice
+from peft_kernels.models.rows import ROWS_KEYWORD
+from peft_kernels.models.swapping import is_watched
 from peft_kernels.ops.arguments import product_dtype
 from peft_kernels.ops.prefix_attention.api import kernel_limit
 from peft_kernels.ops.prefix_attention.call import HIDDEN
@@ -60,12 +62,6 @@ def replay_keywords(layer: nn.Module) -> dict[str, bool]:
     return {_WEIGHTS_KEYWORD: True} if wanted else {}
 
 
-def _is_watched(module: nn.Module) -> bool:
-    """A user's hook on an eager attention is there, as a rule, to read its weights."""
-    owners = (getattr(hook, "__module__", None) or "" for hook in module._forward_hooks.values())
-    return any(not owner.startswith(("peft_kernels.", "transformers.", "torch.")) for owner in owners)
-
-
 def _same_numbers(original: str, mask: Tensor | None, options: dict[str, Any]) -> bool:
     if options.get("s_aux") is not None or (original == "sdpa" and options.get("softcap") is not None):
         return False
@@ -86,18 +82,33 @@ def _sees_whole_prefix(mask: Tensor | None, length: int, causal: bool) -> bool:
     return not torch.compiler.is_compiling() and bool((mask[..., :length] == (mask.dtype == torch.bool)).all())
 
 
+def _fused(q: Tensor, k: Tensor, v: Tensor, prefix: Any, options: dict[str, Any], **seen: Any) -> tuple[Tensor, None]:
+    prefix_k, prefix_v = prefix or (None, None)
+    out = ops.prefix_attention(
+        q, k, v, prefix_k, prefix_v, scale=options.get("scaling"), dropout=options.get("dropout", 0.0),
+        softcap=options.get("softcap"), **seen,
+    )  # fmt: skip
+    return out.transpose(1, 2).contiguous(), None
+
+
 def _attention(
     original: str, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
+    if (rows := options.pop(ROWS_KEYWORD, None)) is not None:
+        kernel = k.shape == v.shape and _has_kernel(q, options.get("dropout", 0.0))
+        kernel = kernel and _same_numbers(original, None, options)
+        return rows.attend(functools.partial(_attention, original), kernel, module, q, k, v, mask, options)
     prefix = options.pop(PREFIX_KEYWORD, None)
     causal = options.get("is_causal")
     causal = getattr(module, "is_causal", True) if causal is None else causal
+    if (offsets := options.get("offsets")) is not None:
+        return _fused(q, k, v, prefix, options, causal=causal, cu_seqlens=offsets[0], cu_seqlens_k=offsets[1])
     causal = bool(causal and original == "sdpa" and mask is None and q.shape[2] > 1)
     ours = k.shape == v.shape and _has_kernel(q, options.get("dropout", 0.0))
     ours = ours and _same_numbers(original, mask, options) and not (causal and k.shape[2] < q.shape[2])
     if ours and original == "eager":  # sdpa gives no weights either
         asked = options.get("output_attentions") or options.get(_WEIGHTS_KEYWORD)
-        ours = not (asked or collects_weights() or _is_watched(module))
+        ours = not (asked or collects_weights() or is_watched(module, before=False))  # a hook is there to read them
 
     if prefix is not None and ours and _sees_whole_prefix(mask, prefix[0].shape[2], causal):
         mask = None if mask is None else mask[..., prefix[0].shape[2] :]
@@ -111,12 +122,7 @@ def _attention(
     bias = options.get("position_bias")
     if causal and k.shape[2] > q.shape[2]:  # a static cache's prefill: the rest of it is empty
         k, v, bias = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]], None if bias is None else bias[..., : q.shape[2]]
-    prefix_k, prefix_v = prefix or (None, None)
-    out = ops.prefix_attention(
-        q, k, v, prefix_k, prefix_v, mask=mask, causal=causal, scale=options.get("scaling"),
-        dropout=options.get("dropout", 0.0), softcap=options.get("softcap"), position_bias=bias,
-    )  # fmt: skip
-    return out.transpose(1, 2).contiguous(), None
+    return _fused(q, k, v, prefix, options, mask=mask, causal=causal, position_bias=bias)
 
 
 for _original, _mask in (("sdpa", masking_utils.sdpa_mask), ("eager", masking_utils.eager_mask)):

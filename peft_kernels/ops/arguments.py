@@ -54,6 +54,19 @@ def check_rate(name: str, value: float) -> None:
         raise ValueError(f"{name} is {value}; it must be at least 0 and below 1")
 
 
+def check_cap(softcap: float | None) -> None:
+    if softcap is not None:
+        check_number("softcap", softcap)
+        if softcap <= 0:
+            raise ValueError(f"softcap is {softcap}; it must be positive, or None for no cap")
+
+
+def as_rows(name: str, value: Tensor) -> Tensor:
+    if value.dim() == 0 or value.shape[-1] == 0:
+        raise ValueError(f"{name} has shape {list(value.shape)}; it must be [..., in] with at least one feature")
+    return value.reshape(-1, value.shape[-1])
+
+
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     """The dtype in which autocast would run a matrix product here, or None where it is off."""
     kind = device.type

@@ -11,12 +11,22 @@ from peft_kernels.ops.arguments import check_tensor
 _passed = WeakTensorKeyDictionary()  # offsets on an accelerator -> (version, total) when last checked
 
 
+def _state(offsets: Tensor, total: int) -> tuple[int | None, int]:
+    return None if offsets.is_inference() else offsets._version, total
+
+
+def vouch_for(offsets: Tensor, total: int) -> Tensor:
+    """For offsets that the host has made, and need not read back."""
+    if not offsets.is_cpu:
+        _passed[offsets] = _state(offsets, total)
+    return offsets
+
+
 def check_values(name: str, offsets: Tensor, total: int) -> None:
     """Raise unless the offsets rise from 0 to `total`. A tensor on a GPU is read once until it changes."""
     if offsets.is_meta or (offsets.is_cuda and torch.cuda.is_current_stream_capturing()):
         return
-    state = (None if offsets.is_inference() else offsets._version, total)
-    if not offsets.is_cpu and _passed.get(offsets) == state:
+    if not offsets.is_cpu and _passed.get(offsets) == _state(offsets, total):
         return
     values = offsets.tolist()
     if values[0] != 0 or values[-1] != total:
@@ -24,8 +34,7 @@ def check_values(name: str, offsets: Tensor, total: int) -> None:
     for before, after in itertools.pairwise(values):
         if after < before:
             raise ValueError(f"{name} falls from {before} to {after}; it must hold rising offsets, not lengths")
-    if not offsets.is_cpu:
-        _passed[offsets] = state
+    vouch_for(offsets, total)
 
 
 def checked_offsets(name: str, offsets: Tensor, device: torch.device, total: int) -> Tensor:

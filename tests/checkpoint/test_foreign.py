@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 import transformers as hf
 from harness import families
-from harness.families import FAMILIES, batch, stirred, with_lora
+from harness.families import FAMILIES, batch, real_logits, stirred, with_lora
 from harness.state import snapshot, trainable
 
 import peft_kernels as pk
@@ -21,7 +21,7 @@ ADAPTERS = Path(__file__).parent / "saved" / "adapters"
 
 
 def assert_same_logits(first, second, inputs):
-    torch.testing.assert_close(first.eval()(**inputs).logits, second.eval()(**inputs).logits, rtol=0, atol=2e-5)
+    torch.testing.assert_close(real_logits(first, inputs), real_logits(second, inputs), rtol=0, atol=2e-5)
 
 
 def with_another_head(base):
@@ -147,7 +147,7 @@ def base_for(name, auto=None):
 def test_adapters_files_give_that_librarys_logits(name, tmp_path):
     expected = safetensors.torch.load_file(ADAPTERS / "logits.safetensors")
     inputs = {"input_ids": expected["input_ids"], "attention_mask": (expected["input_ids"] != 1).long()}
-    model = pk.load(base_for(name), ADAPTERS / name)
+    model = pk.load(base_for(name), ADAPTERS / name, unpad="tagger" not in name)
     torch.testing.assert_close(model(**inputs).logits, expected[name], rtol=0, atol=1e-5)
     assert not model.get_input_embeddings().weight.requires_grad
     pk.save(model, tmp_path)

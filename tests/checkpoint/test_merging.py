@@ -6,14 +6,14 @@ import pytest
 import torch
 import transformers as hf
 from harness import families
-from harness.families import FAMILIES, batch, stirred
+from harness.families import FAMILIES, batch, real_logits, stirred
 from harness.state import snapshot, trainable
 
 import peft_kernels as pk
 
 
 def close(model, inputs, expected):
-    torch.testing.assert_close(model.eval()(**inputs).logits, expected, rtol=0, atol=3e-5)
+    torch.testing.assert_close(real_logits(model, inputs), expected, rtol=0, atol=3e-5)
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
@@ -23,7 +23,7 @@ def test_lora_and_bitfit_leave_a_plain_model(family, tmp_path):
     base, inputs = families.base(family).eval(), batch(family)
     biases = [pk.BitFit()] if any(name.endswith(".bias") for name, _ in base.named_parameters()) else []
     model = pk.adapt(copy.deepcopy(base), pk.LoRA(2), pk.LoRA(3, "learned", site="ffn"), *biases)
-    expected = stirred(model).eval()(**inputs).logits
+    expected = real_logits(stirred(model), inputs)
     assert pk.merge(model) is model
     base.changed_weights = model.changed_weights
     assert (snapshot(model), repr(model)) == (snapshot(base), repr(base))
@@ -53,12 +53,12 @@ def test_an_adapter_on_a_merged_model_saves_the_folded_weights(tmp_path):
     model = pk.merge(stirred(pk.adapt(copy.deepcopy(base), pk.LoRA(2))))
     pk.save(stirred(pk.adapt(model, pk.LoRA(2, site="ffn"))), tmp_path)
     assert not (tmp_path / "adapter_config.json").exists()
-    close(pk.load(base, tmp_path), inputs, model.eval()(**inputs).logits)
+    close(pk.load(base, tmp_path), inputs, real_logits(model, inputs))
 
 
 def test_a_tied_weight_and_a_bias_that_the_model_lacks_stay():
     model = pk.adapt(families.base(tie_word_embeddings=True), pk.LoRA(2, targets=["lm_head", "o_proj"]), pk.BitFit())
-    expected = stirred(model).eval()(**(inputs := batch())).logits
+    expected = real_logits(stirred(model), inputs := batch())
     with pytest.warns(UserWarning, match=r"tied to another, at lm_head\); BitFit \(the model has no biases"):
         pk.merge(model)
     close(model, inputs, expected)

@@ -64,7 +64,9 @@ def test_32_steps_track_peft(target, method, family):
     [("llama", 4), ("bert", 4), ("distilbert", 4), ("vit", 4), ("gpt2", 4), ("bart", 11), ("t5 gated", 11)],
 )
 def test_projections_of_one_input_are_one_launch(target, family, launches):
-    model = pk.fuse(with_lora(family, exclude_modules={"bert": ["dense"], "vit": ["classifier"]}.get(family)))
+    model = pk.fuse(
+        with_lora(family, exclude_modules={"bert": ["dense"], "vit": ["classifier"]}.get(family)), unpad=False
+    )
     model.to(target.device)(**batch(family, target.device))
     assert ran(target, "lora") == 2 * (1 if family == "bert" else launches)
 
@@ -141,7 +143,8 @@ def test_a_cache_that_is_asked_for_holds_the_prefix_and_the_input(target):
     inputs = batch(device=target.device)
     plain, fused = (model(**inputs, use_cache=True)[2].layers[1].keys for model in twins(with_prefix(), target))
     assert plain.shape[2] == 4 + 9
-    torch.testing.assert_close(fused, plain)
+    seen = torch.nn.functional.pad(inputs["attention_mask"], (4, 0), value=1)
+    torch.testing.assert_close(fused, plain * seen[:, None, :, None])
 
 
 @pytest.mark.may_launch_nothing

@@ -82,7 +82,7 @@ def test_to_after_fusing(target):
     plain, fused = twins(with_lora(), target)
     inputs = batch()
     with pk.use_backend("auto"):
-        assert_same_results(fused.double(), plain.double(), inputs, share=0)
+        assert_same_results(fused.double(), plain.double(), batch(lengths=(9, 9)), share=0)
         assert not target.launched
         assert "peft: the kernels take float32, bfloat16 and float16, not torch.float64" in str(pk.explain(fused))
         assert_same_results(fused.float(), plain.float(), inputs)

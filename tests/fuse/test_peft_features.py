@@ -8,7 +8,18 @@ import peft
 import pytest
 import torch
 import transformers
-from harness.families import assert_same_results, base, batch, lora_config, ran, stirred, twins, with_lora, with_prefix
+from harness.families import (
+    assert_same_results,
+    base,
+    batch,
+    lora_config,
+    ran,
+    real_logits,
+    stirred,
+    twins,
+    with_lora,
+    with_prefix,
+)
 
 import peft_kernels as pk
 from peft_kernels.backends import rng
@@ -58,12 +69,12 @@ def test_dropout_is_pefts_given_the_same_masks(target, monkeypatch):
     monkeypatch.setattr(rng, "draw_seed", lambda device: seed)
     plain, fused = twins(with_lora(lora_dropout=0.3), target)
     inputs = batch(device=target.device)
-    torch.testing.assert_close(fused.eval()(**inputs).logits, plain.eval()(**inputs).logits, **CLOSE)
+    torch.testing.assert_close(real_logits(fused, inputs), real_logits(plain, inputs), **CLOSE)
     for path, layer in plain.named_modules():
         if isinstance(layer, peft.tuners.lora.Linear):
             stream = {"k_proj": 1, "v_proj": 2, "up_proj": 1}.get(path.split(".")[-1], 0)
             layer.lora_dropout["default"] = SameMask(stream, seed)
-    assert_same_results(fused.train(), plain.train(), inputs)
+    assert_same_results(pk.fuse(fused, unpad=False).train(), plain.train(), inputs)
 
 
 def test_less_is_saved_for_backward(target):
@@ -87,7 +98,7 @@ def test_several_adapters_switched_joined_disabled_and_mixed(target):
         assert_same_results(fused, plain, inputs)
         assert ran(target, "lora") > before
     with plain.disable_adapter(), fused.disable_adapter():
-        torch.testing.assert_close(fused(**inputs).logits, plain(**inputs).logits, **CLOSE)
+        torch.testing.assert_close(real_logits(fused, inputs), real_logits(plain, inputs), **CLOSE)
         assert "peft: the adapters are disabled" in str(pk.explain(fused))
     mixed = inputs | {"adapter_names": ["other", "__base__", "default"]}
     torch.testing.assert_close(fused.eval()(**mixed).logits, plain.eval()(**mixed).logits, **CLOSE)
@@ -109,14 +120,14 @@ def test_an_adapter_added_later_is_reported_until_fusing_again(target):
 def test_merging(target, family):
     plain, fused = twins(with_lora(family), target)
     inputs = batch(family, target.device)
-    expected = plain(**inputs).logits
+    expected = real_logits(plain, inputs)
     for change in (fused.merge_adapter, fused.unmerge_adapter):
         change()
-        torch.testing.assert_close(fused(**inputs).logits, expected, **CLOSE)
+        torch.testing.assert_close(real_logits(fused, inputs), expected, **CLOSE)
     merged = fused.merge_and_unload()
     assert list(merged.state_dict()) == list(base(family).state_dict())
-    torch.testing.assert_close(merged(**inputs).logits, expected, **CLOSE)
-    torch.testing.assert_close(pk.unfuse(merged)(**inputs).logits, expected, **CLOSE)
+    torch.testing.assert_close(real_logits(merged, inputs), expected, **CLOSE)
+    torch.testing.assert_close(real_logits(pk.unfuse(merged), inputs), expected, **CLOSE)
 
 
 @pytest.mark.parametrize("method", [with_lora, with_prefix])

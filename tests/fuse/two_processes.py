@@ -70,6 +70,19 @@ def check_adapted(rank, folder):
         print("adapted,", name, "matches", flush=True)
 
 
+def check_trimmed(rank):
+    """The fused loss with a head that trains, and a last layer that makes its keys outside its own call."""
+    for family, endings in (("llama", None), ("llama", ()), ("llama", ("lm_head",)), ("bert", ("layer.0", "layer.1"))):
+        torch.manual_seed(0)
+        plain, batches = base(family), [batch(family), batch(family)]
+        model = pk.fuse(copy.deepcopy(plain), fused_loss=family == "llama")
+        expected = {path: grad / 2 for path, grad in results(plain, *batches).items() if path != "loss"}
+        wrapped = torch.nn.parallel.DistributedDataParallel(model) if endings is None else shard(model, endings)
+        wrapped(**batches[rank]).loss.backward()
+        assert len(pk.explain(model).last_call) == 2
+        assert_alike({path: gathered(p.grad) for path, p in trainable(model).items()}, expected)
+
+
 def main(rendezvous, rank):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
@@ -92,6 +105,7 @@ def main(rendezvous, rank):
         assert "Fused" not in repr([type(module) for module in pk.unfuse(model).modules()]), name
         print(name, "matches", flush=True)
     check_adapted(rank, rendezvous.removeprefix("file://"))
+    check_trimmed(rank)
     dist.destroy_process_group()
 
 

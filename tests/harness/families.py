@@ -139,6 +139,16 @@ def batch(family="llama", device="cpu", lengths=(9, 4, 6), left=False):
     return {name: tensor.to(device) for name, tensor in tensors.items()}
 
 
+def real(logits, inputs):
+    """Without the padded positions, where a fused model has zeros."""
+    mask = inputs["labels"] != -100 if "input_features" in inputs else inputs.get("attention_mask")
+    return logits[mask.bool()] if logits.dim() == 3 and mask is not None and mask.shape == logits.shape[:2] else logits
+
+
+def real_logits(model, inputs):
+    return real(model.eval()(**inputs).logits, inputs)
+
+
 def results(model, *batches):
     """The summed loss and its gradients: all forward passes, and then one backward."""
     model.zero_grad()

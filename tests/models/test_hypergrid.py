@@ -93,10 +93,10 @@ def test_loss_and_gradients_equal_the_formula(target, family, variant, literal):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_step_zero_is_the_pretrained_model(target, family):
     base, inputs = families.base(family).to(target.device).eval(), inputs_for(family, target)
-    expected = base(**{name: tensor for name, tensor in inputs.items() if name != "task_ids"}).logits
+    expected = families.real_logits(base, {name: tensor for name, tensor in inputs.items() if name != "task_ids"})
     for variant in VARIANTS:
         model = pk.adapt(copy.deepcopy(base), grid(variant, by_task(family)), pk.Houlsby(4), pk.ParallelAdapter(4))
-        torch.testing.assert_close(model(**inputs).logits, expected, rtol=0, atol=2e-5)
+        torch.testing.assert_close(families.real_logits(model, inputs), expected, rtol=0, atol=2e-5)
 
 
 @pytest.mark.may_launch_nothing

@@ -43,7 +43,7 @@ def test_checkpointing_two_passes_then_one_backward(target, reentrant, enabled):
         return gradients(model, batch((9, 4), target.device), batch((5, 7, 2), target.device))
 
     plain, replayed = run(False), run(True)
-    assert target.launched.count("attention_forward") == 8  # two layers, two passes, and each replayed
+    assert target.launched.count("attention_forward") == 6  # two passes; the last layer is too small to replay
     torch.testing.assert_close(replayed, plain, rtol=1e-5, atol=1e-6)
 
 
@@ -72,7 +72,7 @@ def test_the_prefix_stays_out_of_the_cache(target, cache, padded):
             for start, end in ((0, 4), (4, 6), (6, 7))
         ]
     assert store.get_seq_length() == 7
-    torch.testing.assert_close(torch.cat(steps, 1), whole, **CLOSE)
+    torch.testing.assert_close(torch.cat(steps, 1) * mask[..., None], whole, **CLOSE)
 
 
 def test_a_decoder_without_a_prefix_matches_transformers(target):

@@ -14,7 +14,7 @@ from peft_kernels.bench import peers
 from peft_kernels.bench.ops import training_step
 from peft_kernels.bench.timing import peak_bytes, saved_for_backward
 from peft_kernels.check.compare import evaluate
-from peft_kernels.check.problems import Attention, Grid, Lora, LowRank
+from peft_kernels.check.problems import Activate, AddNorm, Attention, Grid, Lora, Loss, LowRank
 from peft_kernels.ops.lora_linear import library as lora_library
 from peft_kernels.ops.lora_linear.call import Call
 
@@ -22,6 +22,8 @@ ATTENTION = Attention("", queries=20, size=16, mask="right", bias="hqk", dropout
 LOW_RANK = LowRank("", rows=20, width=32, activation="gelu", dropout=0.2)
 LORA = Lora("", rows=20, width=32, outs=(24, 16), ranks=(8, 16), dropouts=(0.2, 0.1), given_base=True)
 GRID = Grid("", batch=2, length=20, width=32, out=24, grid=(3, 4))
+ACTIVATE = Activate("", rows=20, width=32, dropout=0.2)
+NORM = AddNorm("", rows=20, width=32, dropout=0.2)
 PROBLEMS = [
     ATTENTION,
     replace(ATTENTION, name="ungated", gated=False),
@@ -37,7 +39,7 @@ def leaves_of(inputs):
     return [tensor for tensor in inputs.values() if tensor.requires_grad]
 
 
-@pytest.mark.parametrize("problem", PROBLEMS, ids=name_of)
+@pytest.mark.parametrize("problem", [*PROBLEMS, ACTIVATE, NORM], ids=name_of)
 def test_inputs_and_incoming_gradients_are_not_written(target, problem):
     inputs = problem.inputs(target.device, torch.float32)
     before = {name: tensor.clone() for name, tensor in inputs.items()}
@@ -99,7 +101,9 @@ def test_gradient_of_the_gate_alone(target):
 @ONCE
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize(
-    "problem", [ATTENTION, LOW_RANK, replace(LORA, outs=(24,), ranks=(8,), dropouts=(0.2,))], ids=name_of
+    "problem",
+    [ATTENTION, LOW_RANK, ACTIVATE, NORM, replace(LORA, outs=(24,), ranks=(8,), dropouts=(0.2,))],
+    ids=name_of,
 )
 def test_checkpointing_replays_the_same_dropout(target, problem, reentrant):
     def gradients(wrap):
@@ -117,14 +121,14 @@ def test_checkpointing_replays_the_same_dropout(target, problem, reentrant):
 
 
 @ONCE
-@pytest.mark.parametrize("problem", [ATTENTION, LOW_RANK, LORA], ids=name_of)
+@pytest.mark.parametrize("problem", [ATTENTION, LOW_RANK, LORA, ACTIVATE, NORM], ids=name_of)
 def test_each_call_draws_a_new_mask(target, problem):
     inputs = problem.inputs(target.device, torch.float32)
     assert not torch.allclose(problem.run(inputs, None)["out"], problem.run(inputs, None)["out"])
 
 
 @ONCE
-@pytest.mark.parametrize("problem", [ATTENTION, LOW_RANK, GRID], ids=name_of)
+@pytest.mark.parametrize("problem", [ATTENTION, LOW_RANK, GRID, NORM], ids=name_of)
 def test_second_derivative_is_refused(target, problem):
     inputs = problem.inputs(target.device, torch.float32)
     for name in set(inputs) - {"mask", "residual", "up_bias", "bias"}:  # no gradient depends on those
@@ -240,6 +244,18 @@ def test_hypergrid_opcheck(target, packed):
 
 
 @ONCE
+def test_opcheck_of_the_ops_between_matrices(target):
+    seed, ops = rng.draw_seed(target.device), torch.ops.peft_kernels
+    x, up = ACTIVATE.inputs(target.device, torch.float32).values()
+    torch.library.opcheck(ops.activate.default, (x, up, seed, "silu", 0.2, target.backend))
+    x, weight, bias, residual = NORM.inputs(target.device, torch.float32).values()
+    torch.library.opcheck(ops.add_norm.default, (x, residual, bias, weight, seed, 0.2, 1e-5, False, target.backend))
+    x, weight, bias, labels = Loss("").inputs(target.device, torch.float32).values()
+    torch.library.opcheck(ops.linear_cross_entropy.default, (x, weight, bias, labels, 0.1, 4.0, True))
+    torch.library.opcheck(ops.linear.default, tuple(t.detach().cpu().requires_grad_() for t in (x, weight, bias)))
+
+
+@ONCE
 def test_hypergrid_under_autocast(target):
     inputs = GRID.inputs(target.device, torch.float32)
 
@@ -287,6 +303,8 @@ def test_a_projection_whose_result_goes_unused_gets_no_gradient(target, used):
         LORA,
         GRID,
         replace(GRID, name="packed", packed=(5, 9)),
+        ACTIVATE,
+        NORM,
     ],
     ids=name_of,
 )

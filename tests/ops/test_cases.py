@@ -9,17 +9,26 @@ from hypothesis import strategies as st
 from peft_kernels.backends import native
 from peft_kernels.check import cases
 from peft_kernels.check.compare import evaluate
-from peft_kernels.check.problems import Attention, Grid, Lora, LowRank
+from peft_kernels.check.problems import Attention, Grid, Lora, Loss, LowRank
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
+LOSSES = [problem for problem in cases.SMALL if isinstance(problem, Loss)]  # its products are the vendor's
 NATIVE = native.instruction_sets()
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
-@pytest.mark.parametrize("problem", cases.SMALL, ids=name_of)
+@pytest.mark.parametrize("problem", [problem for problem in cases.SMALL if problem not in LOSSES], ids=name_of)
 def test_small(target, problem, dtype):
     assert_passes(problem, target, dtype)
     assert len(target.launched) >= 2  # forward and backward
+
+
+@pytest.mark.may_launch_nothing
+@pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
+@pytest.mark.parametrize("problem", LOSSES, ids=name_of)
+def test_the_loss(target, problem, dtype):
+    assert_passes(problem, target, dtype)
+    assert "linear_cross_entropy" in str(problem.run(problem.inputs(target.device, dtype), None)["out"]._base.grad_fn)
 
 
 @pytest.mark.on(*NATIVE, "gpu")

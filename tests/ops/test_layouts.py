@@ -7,7 +7,7 @@ import torch
 from harness.judge import DTYPES, assert_passes, name_of
 
 from peft_kernels.backends import native
-from peft_kernels.check.problems import Attention, Grid, Lora, LowRank
+from peft_kernels.check.problems import Activate, AddNorm, Attention, Grid, Lora, Loss, LowRank
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 
@@ -19,6 +19,8 @@ PROBLEMS = [
     Lora("single", rows=20, width=32, outs=(24,), route="single"),
     Grid("", batch=2, length=20, width=32, out=24, grid=(3, 4)),
     Grid("short", batch=3, length=1, width=32, out=24, grid=(3, 4)),
+    Activate("", rows=20, width=32),
+    AddNorm("", rows=20, width=32),
 ]
 
 
@@ -67,6 +69,8 @@ def test_any_strides(target, problem, dtype, change):
         LowRank("ones", rows=1, width=1, rank=1, activation="silu"),
         Lora("ones", rows=1, width=1, outs=(1,), ranks=(1,)),
         Grid("ones", batch=1, length=1, width=1, out=1, grid=(1, 1)),
+        Activate("ones", rows=1, width=1),
+        AddNorm("one row", rows=1, width=5, rms=True),
     ],
     ids=name_of,
 )
@@ -101,6 +105,9 @@ def test_a_key_that_takes_all_of_the_weight_leaves_no_noise_in_the_gradients(tar
         Lora("no rows", rows=0),
         Grid("no rows", batch=0),
         Grid("no tokens", length=0),
+        Activate("no rows", rows=0),
+        AddNorm("no rows", rows=0),
+        Loss("no rows", rows=0),
     ],
     ids=name_of,
 )
@@ -149,6 +156,8 @@ LONG_ATTENTION = Attention("", batch=1, heads=1, queries=3, keys=1100, size=16) 
         (Lora("", rows=1100, width=32, outs=(16,), given_base=True), "base", 0),
         (Grid("", batch=1, length=1100, width=32, out=16, grid=(2, 4)), "x", 1),
         (Grid("", batch=1, length=3, width=32, out=1100, grid=(2, 4)), "weight", 0),
+        (Activate("", rows=3, width=32), "up", 0),
+        (AddNorm("", rows=3, width=32), "x", 0),
     ],
     ids=lambda value: getattr(value, "op", str(value)),
 )

@@ -6,7 +6,15 @@ import torch
 from torch import Tensor
 
 from peft_kernels.backends import choice, rng
-from peft_kernels.ops.arguments import check_choice, check_number, check_rate, check_shape, check_tensor, operand
+from peft_kernels.ops.arguments import (
+    as_rows,
+    check_choice,
+    check_number,
+    check_rate,
+    check_shape,
+    check_tensor,
+    operand,
+)
 from peft_kernels.ops.lora_linear import library, reference
 from peft_kernels.ops.lora_linear.call import MAX_PROJECTIONS, ROUTES, Call, Projection
 from peft_kernels.ops.low_rank.api import kernel_limit
@@ -67,8 +75,7 @@ def lora_linears(
         False
     """
     x = operand("x", x)
-    if x.dim() == 0 or x.shape[-1] == 0:
-        raise ValueError(f"x has shape {list(x.shape)}; it must be [..., in] with at least one feature")
+    rows = as_rows("x", x)
     if not 1 <= len(projections) <= MAX_PROJECTIONS:
         raise ValueError(f"projections has {len(projections)} items; it must have from 1 to {MAX_PROJECTIONS}")
     projections = [_checked(p, x) for p in projections]
@@ -83,7 +90,7 @@ def lora_linears(
     if route != "vendor" and name != "triton":
         raise choice.BackendError(f"route is {route!r}, which only the triton backend has; this call runs on {name!r}")
     seed = rng.draw_seed(x.device) if any(p.dropout for p in projections) else None
-    call = Call(x.reshape(-1, x.shape[-1]), projections, seed, route)
+    call = Call(rows, projections, seed, route)
     outs = reference.lora_linears(call) if name == "reference" else library.lora_linears(call, name)
     return [out.view(*x.shape[:-1], out.shape[1]) for out in outs]
 

@@ -7,9 +7,9 @@ On the vendor route a backend writes only the update, and the large product is t
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from peft_kernels.ops import products, recipes
 from peft_kernels.ops.lora_linear.call import MAX_PROJECTIONS, TENSORS, Call, Grads, Projection, hidden_width
 from peft_kernels.ops.registration import launcher, register, spread
 
@@ -48,7 +48,7 @@ def _forward(*args: Any) -> tuple[Tensor, ...]:
         launcher("lora_linear", args[-1]).forward(call, outs[: len(call.projections)], hidden)
     for p, out in zip(call.projections, outs, strict=False):
         if p.weight is not None and call.route == "vendor":
-            out.addmm_(call.x, p.weight.T)
+            products.multiply(call.x, p.weight.T, out, adds=True)
     return outputs
 
 
@@ -68,9 +68,9 @@ def _backward(wanted: Sequence[bool], hidden: Tensor, *args: Any) -> list[Tensor
     launcher("lora_linear", args[-1]).backward(call, hidden, grads, d_x)
     for p, d_out, (d_weight, *_) in zip(call.projections, d_outs, own, strict=False):
         if d_weight is not None:
-            torch.mm(d_out.T, call.x, out=d_weight)
+            products.multiply(d_out.T, call.x, d_weight)
         if d_x is not None and d_out is not None and p.weight is not None and call.route == "vendor":
-            d_x.addmm_(d_out, p.weight)
+            products.multiply(d_out, p.weight, d_x, adds=True)
     return found
 
 
@@ -83,14 +83,15 @@ def _is_base(index: int) -> bool:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(output[-1], *(None if _is_base(i) else t for i, t in enumerate(inputs[: _COUNT + 1])))
+    x, *rest = (None if _is_base(i) else t for i, t in enumerate(inputs[: _COUNT + 1]))
+    recipes.save(ctx, x, *rest, output[-1])  # type: ignore[arg-type]
     ctx.options = inputs[_COUNT + 1 :]
     ctx.mark_non_differentiable(*output[len(_gathered(inputs).projections) :])
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-    hidden, *tensors = ctx.saved_tensors
+    *tensors, hidden = recipes.saved(ctx)
     count = len(_gathered([*tensors, *ctx.options]).projections)
     d_outs = [d_out if i < count else None for i, d_out in enumerate(incoming[:MAX_PROJECTIONS])]
     sources = [next((d for d in d_outs if d is not None), None), *(d_out for d_out in d_outs for _ in TENSORS)]

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from peft_kernels.ops import recipes
 from peft_kernels.ops.low_rank.call import Call, Grads, Saved
 from peft_kernels.ops.registration import launcher, register, spread
 
@@ -59,7 +60,7 @@ def _backward_fake(*args: Any) -> list[Tensor]:
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
     x, down, up, down_bias, _, _, seed, *ctx.options, ctx.backend = inputs
     # No kernel reads down_bias again, but the gradients depend on it, and a second derivative must notice.
-    ctx.save_for_backward(*output[1:], x, down, up, down_bias, seed)
+    recipes.save(ctx, x, *output[1:], down, up, down_bias, seed)
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
@@ -69,7 +70,8 @@ def _differentiate(ctx: Any, d_out: Tensor | None, *_: None) -> tuple[Tensor | N
     if d_out is None:
         return tuple(result)
     *wanted, wants_residual = ctx.needs_input_grad[: len(Grads._fields) + 1]
-    grads = backward(d_out, *ctx.saved_tensors, *ctx.options, wanted, ctx.backend) if any(wanted) else []
+    x, hidden, preact, *rest = recipes.saved(ctx)
+    grads = backward(d_out, hidden, preact, x, *rest, *ctx.options, wanted, ctx.backend) if any(wanted) else []
     result[: len(wanted) + 1] = *spread(wanted, grads), d_out if wants_residual else None
     return tuple(result)
 

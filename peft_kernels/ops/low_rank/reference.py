@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -14,9 +13,7 @@ ACTIVATE: dict[str, Callable[[Tensor], Tensor]] = {"none": lambda z: z, "relu": 
 
 def low_rank(call: Call) -> Tensor:
     hidden = ACTIVATE[call.activation](F.linear(call.x, call.down, call.down_bias))
-    if call.seed is not None:
-        row, col = (torch.arange(n, device=hidden.device) for n in hidden.shape)
-        hidden = hidden * rng.keep_mask(call.seed, call.dropout, 0, row[:, None], col) / (1 - call.dropout)
+    hidden = rng.dropped(hidden, call.seed, call.dropout)
     update = call.scale * F.linear(hidden, call.up, call.up_bias)
     residual = call.x if call.adds_x else call.residual
     return update if residual is None else residual + update

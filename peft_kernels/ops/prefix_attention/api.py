@@ -6,7 +6,16 @@ import torch
 from torch import Tensor
 
 from peft_kernels.backends import choice, rng
-from peft_kernels.ops.arguments import FLOATS, check_count, check_number, check_rate, check_shape, check_tensor, operand
+from peft_kernels.ops.arguments import (
+    FLOATS,
+    check_cap,
+    check_count,
+    check_number,
+    check_rate,
+    check_shape,
+    check_tensor,
+    operand,
+)
 from peft_kernels.ops.packing import checked_offsets
 from peft_kernels.ops.prefix_attention import library, reference
 from peft_kernels.ops.prefix_attention.call import MAX_HEAD_SIZE, Call
@@ -154,10 +163,7 @@ def prefix_attention(  # type: ignore[misc]
     check_rate("dropout", dropout)
     if scale is not None:
         check_number("scale", scale)
-    if softcap is not None:
-        check_number("softcap", softcap)
-        if softcap <= 0:
-            raise ValueError(f"softcap is {softcap}; it must be positive, or None for no cap")
+    check_cap(softcap)
     if window is not None:
         check_count("window", window)
 

@@ -1,0 +1,120 @@
+"""Whole training steps beside their peers. Each contender has its own process, and they take turns, batch by batch."""
+
+import contextlib
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from peft_kernels.bench import limits, step_cases
+from peft_kernels.bench.step_cases import Batch, Step
+
+OURS, HALF = "ours", "ours, bfloat16"
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    library: str = OURS
+    dtype: str = "float32"
+    without: str | None = None
+    compiled: bool = False
+    grouped: bool = False  # it gets the same rows, sorted by length
+
+    @property
+    def is_peer(self) -> bool:
+        """Of the targets: another library, on the same batches."""
+        return self.library != OURS and not self.grouped
+
+
+class WorkerError(RuntimeError):
+    pass
+
+
+def contenders(step: Step, compiled: bool, breakdown: bool, has_adapters: bool) -> Iterator[Contender]:
+    yield Contender(OURS)
+    if step.target is None:
+        return
+    peer = "adapters" if step.method == "mam" else "peft"
+    if peer == "peft" or has_adapters:
+        yield Contender(peer, peer)
+        yield from [Contender(f"{peer}, compiled", peer, compiled=True)] * compiled
+        yield from [Contender(f"{peer}, grouped by length", peer, grouped=True)] * (not step.full)
+    yield from [Contender(HALF, dtype="bfloat16")] * step.generates
+    parts = ["unpadding"] * (not step.full) + ["the fused loss" if step.generates else "first tokens"]
+    for part in (*parts, "fused norms, activations and dropouts") if breakdown else ():
+        yield Contender(f"ours without {part}", without=part)
+
+
+class _Worker(contextlib.ExitStack):
+    def __init__(self, python: str, contender: Contender, **options: Any) -> None:
+        super().__init__()
+        own = {name: getattr(contender, name) for name in ("library", "dtype", "without", "compiled")}
+        command = [python, "-P", str(Path(__file__).with_name("step_worker.py")), json.dumps(own | options)]
+        self.name, self.log = contender.name, self.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.log}
+        self.process: Any = self.enter_context(subprocess.Popen(command, text=True, **pipes))
+        self.callback(self.process.kill)
+
+    def step(self, batch: Batch) -> dict[str, float]:
+        with contextlib.suppress(BrokenPipeError):
+            print(json.dumps(batch), file=self.process.stdin, flush=True)
+        if not (answer := self.process.stdout.readline()):
+            with contextlib.suppress(BrokenPipeError):
+                self.process.stdin.close()
+            self.log.seek(0)
+            last = self.log.read().strip().rpartition("\n")[2]
+            raise WorkerError(f"{self.name} ended with status {self.process.wait()}: {last}")
+        return json.loads(answer)
+
+
+def run(step: Step, folder: Path, count: int, chosen: list[Contender], adapters_python: str | None) -> dict[str, Any]:
+    """Before the `count` batches that are timed, each contender warms up on the first and the last of them."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(step.model, trust_remote_code=False)
+    found, classes = step_cases.examples(step, folder, tokenizer, count)
+    orders = {False: found, True: sorted(found, key=lambda example: len(example[0]))}
+    batches = {key: step_cases.batches(order, step.rows, tokenizer.pad_token_id or 0) for key, order in orders.items()}
+    answers: dict[Contender, list[dict[str, float]]] = {contender: [] for contender in chosen}
+    cpu, rates = torch.device("cpu"), []
+    with contextlib.ExitStack() as stack:
+        options: dict[str, Any] = {"model": step.model, "classes": classes, "method": step.method}
+        pythons = [adapters_python if one.library == "adapters" else sys.executable for one in chosen]
+        workers = [stack.enter_context(_Worker(str(p), one, **options)) for p, one in zip(pythons, chosen, strict=True)]
+        for index in (0, -1, *range(count)):
+            for contender, worker in zip(chosen, workers, strict=True):
+                answers[contender].append(worker.step(batches[contender.grouped][index]))
+            rates.append(limits.measure_ceilings(cpu, torch.float32).flops)
+
+    config = transformers.AutoConfig.from_pretrained(step.model, trust_remote_code=False)
+    limit, tokens = (
+        step_cases.necessary_flops(step, config, found) / max(rates) / count,
+        sum(len(ids) for ids, _ in found),
+    )
+    results = {}
+    for contender, (_, _, *timed) in answers.items():
+        seconds = statistics.mean(answer["seconds"] for answer in timed)
+        results[contender.name] = {
+            "seconds": seconds,
+            "tokens_a_second": tokens / count / seconds,
+            "share_of_limit": limit / seconds,
+            "saved_bytes": statistics.mean(answer["saved_bytes"] for answer in timed),
+            "peak_bytes": timed[-1]["peak_bytes"],
+        }
+    positions = sum(len(batch["input_ids"]) * len(batch["input_ids"][0]) for batch in batches[False])
+    report = {"name": step.name, "batches": count, "padding": 1 - tokens / positions, "limit_seconds": limit}
+    report |= {"flops": max(rates), "target": step.target, "target_less_saved": step.less_saved}
+    if peers := [results[contender.name] for contender in chosen if contender.is_peer]:
+        fastest = min(peers, key=lambda peer: peer["seconds"])
+        report["speedup"] = fastest["seconds"] / results[OURS]["seconds"]
+        report["less_saved"] = peers[0]["saved_bytes"] / results[OURS]["saved_bytes"]
+    if HALF in results:
+        report["bfloat16_over_float32"] = results[HALF]["seconds"] / results[OURS]["seconds"]
+    return report | {"contenders": results}

@@ -1,0 +1,1 @@
+"""An activation with its gate and its dropout, in one pass."""

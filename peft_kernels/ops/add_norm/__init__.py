@@ -1,0 +1,1 @@
+"""Dropout, the residual and a norm, in one pass."""

@@ -1,0 +1,1 @@
+"""An LM head and its loss, without the logits."""

@@ -1,0 +1,80 @@
+"""A layer's large products: the vendor's, except on the CPUs where ours is measured to be faster.
+
+Without instructions for half precision, PyTorch's product in it is up to sixty times slower than in float32, so ours
+widens the weight tile by tile. On AMD's AVX2 processors ours is also ahead in float32, up to several hundred rows.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from peft_kernels.backends import native
+from peft_kernels.ops.registration import register, spread
+
+_INSTRUCTIONS = {
+    torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
+    torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
+}
+MOST_FLOAT32_ROWS = 768
+
+
+@functools.cache
+def _is_amd_avx2() -> bool:
+    found = torch.cpu.get_capabilities()
+    return str(found.get("cpu_name")).startswith("AMD") and bool(found.get("avx2")) and not found.get("avx512_f")
+
+
+@functools.cache
+def cpu_lacks(dtype: torch.dtype) -> bool:
+    return dtype in _INSTRUCTIONS and not any(map(torch.cpu.get_capabilities().get, _INSTRUCTIONS[dtype]))
+
+
+def may_take(dtype: torch.dtype) -> bool:
+    return (_is_amd_avx2() if dtype == torch.float32 else cpu_lacks(dtype)) and native.fault() is None
+
+
+def takes(rows: int, weight: Tensor) -> bool:
+    """Whether our kernel makes the product of so many rows with this weight."""
+    return weight.is_cpu and may_take(weight.dtype) and (weight.itemsize == 2 or 4 < rows <= MOST_FLOAT32_ROWS)
+
+
+def multiply(a: Tensor, b: Tensor, out: Tensor, adds: bool = False) -> Tensor:
+    """`out = a b`, or `out += a b`, where `out` is dense. Where our kernel takes it, the others may be float32."""
+    if not (takes(len(a), b) and a.numel() and b.numel()):
+        return out.addmm_(a, b) if adds else torch.mm(a, b, out=out)
+    turned = b.stride(0) == 1
+    a, weight = native.unit_stride(a), native.unit_stride(b.T if turned else b)
+    native.run("product", (*map(native.view, (a, weight, out)), *a.shape, b.shape[1], turned, adds))
+    return out
+
+
+def _empty_output(x: Tensor, weight: Tensor, bias: Tensor | None) -> list[Tensor]:
+    return [x.new_empty(x.shape[0], weight.shape[0])]
+
+
+def _forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> list[Tensor]:
+    [y] = _empty_output(x, weight, bias)
+    native.expect_writes(y)
+    return [multiply(x, weight.T, y if bias is None else y.copy_(bias), adds=bias is not None)]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    x, weight, _ = inputs
+    ctx.save_for_backward(x if weight.requires_grad else None, weight)
+
+
+def _differentiate(ctx: Any, incoming: Tensor | list[Tensor]) -> tuple[Tensor | None, ...]:
+    d_y, (x, weight) = incoming if isinstance(incoming, Tensor) else incoming[0], ctx.saved_tensors
+    steps = (lambda: _call(d_y, weight.T, None)[0], lambda: _call(d_y.T, x.T, None)[0], lambda: d_y.sum(0))
+    wanted = ctx.needs_input_grad[:3]
+    return tuple(spread(wanted, [step() for step, want in zip(steps, wanted, strict=False) if want]))
+
+
+_call = register("linear", _forward, _empty_output, _save, _differentiate)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`, for tensors on a CPU that agree in dtype and width."""
+    return _call(x.reshape(-1, x.shape[-1]), weight, bias)[0].view(*x.shape[:-1], weight.shape[0])

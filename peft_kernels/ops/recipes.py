@@ -1,0 +1,52 @@
+"""Saving for backward what a cheap tensor was made of, in place of the tensor.
+
+A norm and an activation keep their inputs anyway. Their result carries a recipe, so that the LoRA or the adapter that
+reads it keeps nothing more, and makes it again in backward.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class _Recipe(NamedTuple):
+    make: Callable[..., Tensor]
+    tensors: tuple[Tensor | None, ...]
+    versions: list[int]  # of the result and of the tensors
+
+
+def _versions(*tensors: Tensor | None) -> list[int]:
+    return [tensor._version for tensor in tensors if tensor is not None]
+
+
+def attach(result: Tensor, make: Callable[..., Tensor], *tensors: Tensor | None) -> None:
+    """`make(*tensors)` gives the same values again. `result` is an op's own output, and no view of it."""
+    if not torch.compiler.is_compiling() and result.requires_grad and type(result) is Tensor:
+        kept = tuple(None if tensor is None else tensor.detach() for tensor in tensors)
+        vars(result)["recipe"] = _Recipe(make, kept, _versions(result, *kept))
+
+
+def _recipe_of(x: Tensor) -> _Recipe | None:
+    whole = x if x._base is None else x._base
+    recipe = vars(whole).get("recipe")
+    if recipe is None or x.shape != whole.shape or x.stride() != whole.stride() or x.dtype != whole.dtype:
+        return None
+    return recipe if recipe.versions == _versions(whole, *recipe.tensors) else None
+
+
+def save(ctx: Any, x: Tensor, *others: Tensor | None) -> None:
+    """As `ctx.save_for_backward`."""
+    recipe = _recipe_of(x)
+    ctx.remakes = None if recipe is None else (recipe.make, len(recipe.tensors))
+    ctx.save_for_backward(*((x,) if recipe is None else recipe.tensors), *others)
+
+
+def saved(ctx: Any) -> list[Any]:
+    """As `ctx.saved_tensors`."""
+    if ctx.remakes is None:
+        return list(ctx.saved_tensors)
+    (make, count), tensors = ctx.remakes, ctx.saved_tensors
+    # A second derivative has to meet the kernel's refusal, and not a tensor without history.
+    return [make(*tensors[:count]).requires_grad_(torch.is_grad_enabled()), *tensors[count:]]
