@@ -1,0 +1,82 @@
+"""Writes the tables and the plot of whole steps into the docs, from results/steps-cpu.json.
+
+    python benchmarks/report.py
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).parents[1]
+PAGE, PLOT = ROOT / "docs" / "benchmarks.md", ROOT / "docs" / "steps.svg"
+Report = dict[str, Any]
+
+
+def table(header: str, rows: Iterator[list[str]]) -> str:
+    names = header.split(" | ")
+    lines = [names, ["---", *["--:"] * (len(names) - 1)], *rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def against(value: float, target: float | None) -> str:
+    return f"{value:.2f}×" + ("" if target is None else f" ({target:g}×{', missed' * (value < target)})")
+
+
+def measures(result: dict[str, float]) -> list[str]:
+    speed = [f"{result['seconds']:.2f}", f"{result['tokens_a_second']:,.0f}", f"{result['share_of_limit']:.0%}"]
+    return speed + [f"{result[key] / 2**20:,.0f}" for key in ("saved_bytes", "peak_bytes")]
+
+
+def summary(reports: list[Report]) -> Iterator[list[str]]:
+    for r in (report for report in reports if "speedup" in report):
+        ratios = against(r["speedup"], r["target"]), against(r["less_saved"], r["target_less_saved"])
+        yield [r["name"], f"{r['padding']:.0%}", *ratios]
+
+
+def details(reports: list[Report]) -> Iterator[list[str]]:
+    for report in reports:
+        for name, result in report["contenders"].items():
+            yield [f"**{report['name']}**" if name == "ours" else name, *measures(result)]
+
+
+def page(reports: list[Report]) -> str:
+    tables = {
+        "summary": table("Step | Padding | As fast (target) | Less saved (target)", summary(reports)),
+        "details": table("Ours, and beside it | Seconds | Tokens a second | Of the limit | Saved, MiB | Process, MiB", details(reports)),
+    }
+    return re.sub(r"<!-- (\w+) -->.*?<!-- end -->", lambda m: f"<!-- {m[1]} -->\n{tables[m[1]]}\n<!-- end -->", PAGE.read_text(), flags=re.S)
+
+
+def plot(reports: list[Report]) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    raced = [report for report in reports if "speedup" in report]
+    figure = Figure(figsize=(8, 0.9 + 0.8 * len(raced)), layout="constrained")
+    axes = figure.subplots()
+    for row, report in enumerate(raced):
+        rates = {name: result["share_of_limit"] for name, result in report["contenders"].items()}
+        grouped = [rate for name, rate in rates.items() if "grouped" in name]
+        bars = {"peft_kernels": [rates["ours"]], "the peer": [rates["ours"] / report["speedup"]], "the peer, on batches grouped by length": grouped}
+        for index, (label, values) in enumerate(bars.items()):
+            for value in values:
+                colour = ("#0b6e99", "#777777", "#c4c4c4")[index]
+                bar = axes.barh(row + 0.27 * (index - 1), 100 * value, 0.25, color=colour, label="_" * row + label)
+                axes.bar_label(bar, [f" {report['limit_seconds'] / value:.1f} s"], fontsize=8)
+    axes.set(yticks=range(len(raced)), yticklabels=[report["name"] for report in raced], xlim=(0, 100))
+    axes.set(xlabel="speed of a training step, in % of what the processor allows")
+    axes.invert_yaxis()
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
+        figure.savefig(PLOT, metadata={"Date": None, "Creator": None})
+
+
+def reports() -> list[Report]:
+    return json.loads((ROOT / "benchmarks" / "results" / "steps-cpu.json").read_text())["results"]
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(reports()))
+    plot(reports())
