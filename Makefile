@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 OLDEST := $(VENV)-oldest
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
-CSRC := $(wildcard csrc/*.cpp csrc/*/*.cpp csrc/*/*.h)
+CSRC := $(wildcard csrc/*.cpp csrc/*.h csrc/*/* tests/harness/cuda_on_host/*)
 
 .PHONY: demo test build lint format test-native test-interpreter test-oldest test-sanitizers bench
 .NOTPARALLEL:

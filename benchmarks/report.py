@@ -1,6 +1,6 @@
 """Writes the tables and the plot of whole steps into the docs, from results/steps-cpu.json.
 
-    python benchmarks/report.py
+python benchmarks/report.py
 """
 
 import json
@@ -44,9 +44,17 @@ def details(reports: list[Report]) -> Iterator[list[str]]:
 def page(reports: list[Report]) -> str:
     tables = {
         "summary": table("Step | Padding | As fast (target) | Less saved (target)", summary(reports)),
-        "details": table("Ours, and beside it | Seconds | Tokens a second | Of the limit | Saved, MiB | Process, MiB", details(reports)),
+        "details": table(
+            "Ours, and beside it | Seconds | Tokens a second | Of the limit | Saved, MiB | Process, MiB",
+            details(reports),
+        ),
     }
-    return re.sub(r"<!-- (\w+) -->.*?<!-- end -->", lambda m: f"<!-- {m[1]} -->\n{tables[m[1]]}\n<!-- end -->", PAGE.read_text(), flags=re.S)
+    return re.sub(
+        r"<!-- (\w+) -->.*?<!-- end -->",
+        lambda m: f"<!-- {m[1]} -->\n{tables[m[1]]}\n<!-- end -->",
+        PAGE.read_text(),
+        flags=re.S,
+    )
 
 
 def plot(reports: list[Report]) -> None:
@@ -59,7 +67,11 @@ def plot(reports: list[Report]) -> None:
     for row, report in enumerate(raced):
         rates = {name: result["share_of_limit"] for name, result in report["contenders"].items()}
         grouped = [rate for name, rate in rates.items() if "grouped" in name]
-        bars = {"peft_kernels": [rates["ours"]], "the peer": [rates["ours"] / report["speedup"]], "the peer, on batches grouped by length": grouped}
+        bars = {
+            "peft_kernels": [rates["ours"]],
+            "the peer": [rates["ours"] / report["speedup"]],
+            "the peer, on batches grouped by length": grouped,
+        }
         for index, (label, values) in enumerate(bars.items()):
             for value in values:
                 colour = ("#0b6e99", "#777777", "#c4c4c4")[index]

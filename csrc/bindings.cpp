@@ -7,9 +7,7 @@
 #include <tuple>
 #include <vector>
 
-#include "cpu/api.h"
-
-namespace py = pybind11;
+#include "fields.h"
 
 namespace pk {
 
@@ -50,36 +48,6 @@ const Kernels& kernels_for(const std::string& name) {
   throw py::value_error("this processor cannot run the instruction set '" + name + "'");
 }
 
-// Reads a tuple's items into fields, one after another.
-class Fields {
- public:
-  template <class... Field>
-  static void read(const py::tuple& items, Field&... fields) {
-    if (items.size() != sizeof...(fields))
-      throw py::value_error("the extension was built from other sources than the package; reinstall peft_kernels");
-    size_t next = 0;
-    (assign(items[next++], fields), ...);
-  }
-
- private:
-  template <class T>
-  static void assign(py::handle item, T& field) {
-    field = item.cast<T>();
-  }
-  template <class T>
-  static void assign(py::handle item, T*& field) {
-    field = reinterpret_cast<T*>(item.cast<uintptr_t>());
-  }
-  static void assign(py::handle item, DType& field) { field = DType(item.cast<int>()); }
-  static void assign(py::handle item, Activation& field) { field = Activation(item.cast<int>()); }
-  static void assign(py::handle item, Tensor& t) {
-    read(item.cast<py::tuple>(), t.data, t.dtype, t.batch, t.head, t.row);
-  }
-  static void assign(py::handle item, Dropout& d) {
-    read(item.cast<py::tuple>(), d.seed, d.half_threshold, d.rescale, d.on);
-  }
-};
-
 Attention attention_from(const py::tuple& items) {
   Attention a;
   Fields::read(items, a.q, a.k, a.v, a.prefix_k, a.prefix_v, a.mask, a.bias, a.cu_q, a.cu_k, a.sequences, a.H, a.Hkv,
@@ -110,6 +78,12 @@ Activate activate_from(const py::tuple& items) {
 Norm norm_from(const py::tuple& items) {
   Norm a;
   Fields::read(items, a.sum, a.weight, a.rows, a.cols, a.eps, a.rms, a.dropout);
+  return a;
+}
+
+Gathered gathered_from(const py::tuple& items) {
+  Gathered a;
+  Fields::read(items, a.ids, a.table, a.sequences, a.length, a.adapters, a.hidden_width, a.dropout);
   return a;
 }
 
@@ -151,7 +125,7 @@ PYBIND11_MODULE(_C, m) {
   });
   m.def("attention_backward", [](const std::string& isa, int threads, const py::tuple& call, const py::tuple& grads) {
     AttentionGrads g;
-    Fields::read(grads, g.d_out, g.d_gate, g.d_q, g.d_k, g.d_v, g.d_prefix_k, g.d_prefix_v, g.d_bias);
+    Fields::read(grads, g.d_out, g.d_gate, g.d_q, g.d_k, g.d_v, g.d_prefix_k, g.d_prefix_v, g.d_bias, g.partial);
     without_gil(kernels_for(isa).attention_backward, attention_from(call), g, threads);
   });
   m.def("low_rank_forward", [](const std::string& isa, int threads, const py::tuple& call, const py::tuple& output) {
@@ -207,6 +181,16 @@ PYBIND11_MODULE(_C, m) {
     NormGrads g;
     Fields::read(grads, g.d_out, g.d_sum, g.d_x, g.parts, g.slots);
     without_gil(kernels_for(isa).add_norm_backward, norm_from(call), g, threads);
+  });
+  m.def("gathered_through", [](const std::string& isa, int threads, const py::tuple& call, const py::tuple& pass) {
+    GatheredPass p;
+    Fields::read(pass, p.from, p.first, p.second, p.to, p.up_bias, p.residual, p.preact, p.hidden, p.down_bias, p.width, p.out_width, p.backward);
+    without_gil(kernels_for(isa).gathered_through, gathered_from(call), p, threads);
+  });
+  m.def("gathered_weight_grad", [](const std::string& isa, int threads, const py::tuple& call, const py::tuple& grad) {
+    GatheredGrad g;
+    Fields::read(grad, g.thin, g.wide, g.grad, g.width, g.drops);
+    without_gil(kernels_for(isa).gathered_weight_grad, gathered_from(call), g, threads);
   });
   m.def("product", [](const std::string& isa, int threads, const py::tuple& call) {
     LayerProduct p;

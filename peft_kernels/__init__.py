@@ -4,7 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from peft_kernels import nn, ops
+from peft_kernels.backends import trust as _trust
 from peft_kernels.backends.choice import BackendError, FallbackWarning, use_backend
+from peft_kernels.check import first_use as _first_use
 from peft_kernels.methods import (
     MAM,
     BitFit,
@@ -30,16 +32,20 @@ if TYPE_CHECKING:
         explain,
         for_budget,
         fuse,
+        list_adapters,
         load,
         merge,
         plot_prefix_gates,
         prefix_gates,
         register_family,
+        remove_adapter,
         save,
+        set_adapter,
         unfuse,
     )
 
 __version__ = "0.1.0"
+_trust.probe = _first_use.probe
 
 __all__ = [
     "MAM",
@@ -64,6 +70,7 @@ __all__ = [
     "explain",
     "for_budget",
     "fuse",
+    "list_adapters",
     "load",
     "merge",
     "nn",
@@ -71,7 +78,9 @@ __all__ = [
     "plot_prefix_gates",
     "prefix_gates",
     "register_family",
+    "remove_adapter",
     "save",
+    "set_adapter",
     "unfuse",
     "use_backend",
 ]

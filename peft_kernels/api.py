@@ -17,9 +17,12 @@ from peft_kernels.models import (
     fuse,
     prefix_gates,
     register_family,
+    roster,
     unfuse,
 )
 from peft_kernels.models.adapting import Plan
+from peft_kernels.models.fusing import check_module
+from peft_kernels.models.record import adapted_models
 from peft_kernels.models.trimming import Options
 from peft_kernels.plots import tables
 
@@ -32,12 +35,15 @@ __all__ = [
     "explain",
     "for_budget",
     "fuse",
+    "list_adapters",
     "load",
     "merge",
     "plot_prefix_gates",
     "prefix_gates",
     "register_family",
+    "remove_adapter",
     "save",
+    "set_adapter",
     "unfuse",
 ]
 
@@ -61,12 +67,35 @@ def adapt(
     Args:
         model: of a known family, with any head or none.
         methods: `Delta` values, presets such as `MAM()`, `Prompt`, `BitFit`, and at most one `HyperGrid`.
-        name: appears in the new parameters' names.
+        name: appears in the new parameters' names. The adapter joins any that the model has, and becomes the active one.
         unpad, fused_loss, label_smoothing: as for `fuse`.
     """
     options = Options(unpad, fused_loss, label_smoothing)
     Plan(model, methods, name).carry_out(options)
     saving.attach(model)
+    return model
+
+
+def list_adapters(model: nn.Module) -> list[str]:
+    """The names of the adapters that `adapt` and `load` have put on the model, in that order."""
+    check_module(model)
+    return [name for adapted in adapted_models(model) for name in roster.records(adapted)]
+
+
+def set_adapter(model: Model, name: str) -> Model:
+    """Make an adapter the active one, with its task head and its labels, and return the model."""
+    adapted = saving.the_adapted(model, "switch", "set_adapter")
+    roster.switch(adapted, name)
+    saving.attach(adapted)
+    return model
+
+
+def remove_adapter(model: Model, name: str) -> Model:
+    """Take an adapter off the model, and return the model. Without any, it is the base model again."""
+    adapted = saving.the_adapted(model, "remove", "delete_adapter")
+    roster.remove(adapted, name)
+    if roster.records(adapted):
+        saving.attach(adapted)
     return model
 
 

@@ -3,17 +3,18 @@
 #
 #   scripts/gpu.sh RESULTS_FOLDER [PART]...
 #
-# Tests: bfloat16 float16 float32 other models, and check. Benchmarks: prefix_attention low_rank lora_linear
-# hypergrid_linear. The default is all of those; the part "tiles" times candidate tiles. Each part is stopped before
-# eight minutes, and leaves PART.log and PART.json or .xml. Compiling takes most of the time, and "check" compiles on
-# one core, so run it after "bfloat16". DEVICE=cpu tries the script itself on a machine without a GPU. Needed: torch,
-# triton, transformers, matplotlib, peft, rich, pybind11, ninja, setuptools, pytest, pytest-xdist and hypothesis.
+# Tests: bfloat16 float16 float32 other models cuda, and check. Benchmarks: prefix_attention low_rank lora_linear
+# hypergrid_linear decode. The default is all of those, after info, and "routes"; "tiles" times candidate tiles, and both
+# leave tuning.json. Each part is stopped before eight minutes, and leaves PART.log and PART.json or .xml. Compiling takes
+# most of the time, and "check" compiles on one core, so run it after "bfloat16". DEVICE=cpu tries the script itself
+# without a GPU. "decode" takes MODEL, or makes a random one. Needed: nvcc, torch, triton, transformers, matplotlib, peft,
+# rich, pybind11, ninja, setuptools, pytest, pytest-xdist and hypothesis.
 set -uo pipefail
 
-[ $# -ge 1 ] || { sed -n '2,10s/^# \?//p' "$0" >&2; exit 2; }
+[ $# -ge 1 ] || { sed -n '2,11s/^# \?//p' "$0" >&2; exit 2; }
 mkdir -p "$1" && results=$(cd "$1" && pwd) || exit 2
 shift
-[ $# -ge 1 ] || set -- bfloat16 check prefix_attention low_rank lora_linear hypergrid_linear other models float16 float32
+[ $# -ge 1 ] || set -- info bfloat16 cuda check prefix_attention low_rank lora_linear hypergrid_linear decode routes other models float16 float32
 cd "$(dirname "$0")/.." || exit 2
 python=${PYTHON:-python3} device=${DEVICE:-cuda}
 export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
@@ -30,6 +31,14 @@ fi
 limited() { timeout --signal INT --kill-after 15 460 "$python" "$@"; }
 tests() { limited -m pytest -v --tb=short -n $workers --junitxml "$results/$part.xml" -k "($chosen) and ($1)" "${@:2}"; }
 
+# Of SmolLM2-135M's shape, since there may be no network.
+random_model() {
+  "$python" -c 'import sys, transformers as t
+sizes = dict(hidden_size=576, intermediate_size=1536, num_hidden_layers=30, num_attention_heads=9, num_key_value_heads=3)
+t.LlamaForCausalLM(t.LlamaConfig(vocab_size=49152, tie_word_embeddings=True, **sizes)).save_pretrained(sys.argv[1])' \
+    build/random-model >&2 && echo build/random-model
+}
+
 run_part() {
   local options=(--device "$device" --json "$results/$part.json")
   case $part in
@@ -40,7 +49,11 @@ run_part() {
     check) limited -m peft_kernels check --dtype bfloat16 "${options[@]}" ;;
     prefix_attention | low_rank | lora_linear | hypergrid_linear)
       limited -m peft_kernels bench ops --suite $suite --filter "$part" "${options[@]}" ;;
-    tiles) limited benchmarks/sweep_tiles.py --json "$results/tiles.json" ;;
+    info) limited -m peft_kernels info ;;
+    cuda) limited -m pytest -v --tb=short --junitxml "$results/cuda.xml" tests/ops/test_cuda.py tests/ops/test_trust.py ;;
+    decode) limited -m peft_kernels bench decode --model "${MODEL:-$(random_model)}" "${options[@]}" ;;
+    routes) PEFT_KERNELS_TUNING=$results/tuning.json limited -m peft_kernels tune --suite $suite --no-tiles "${options[@]}" ;;
+    tiles) PEFT_KERNELS_TUNING=$results/tuning.json limited -m peft_kernels tune --suite $suite "${options[@]}" ;;
     *) echo "no part is called '$part'; run the script without arguments for the list" && return 2 ;;
   esac
 }

@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
 import peft_kernels as pk
-from peft_kernels.backends import native
+from peft_kernels.backends import native, trust
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
@@ -24,6 +24,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 # Hypothesis also draws from the numbers in whichever of our modules are imported, which no seed fixes.
 providers._get_local_constants = providers.Constants
+
+os.environ["PEFT_KERNELS_TUNING"] = os.devnull  # what a developer has tuned stays out
 
 if INTERPRETED:
     from harness import interpreter
@@ -56,7 +58,7 @@ class Target:
 
 def _watch_extension(target, monkeypatch):
     monkeypatch.setenv(native.ISA_VARIABLE, target.name)
-    for name in (name for name in dir(native.extension()) if name.endswith(("_forward", "_backward", "product"))):
+    for name in (name for name in dir(native.extension()) if name.endswith(("ward", "product", "through", "_grad"))):
 
         def kernel(instruction_set, *args, name=name, original=getattr(native.extension(), name)):  # noqa: B008
             assert instruction_set == target.name
@@ -81,6 +83,8 @@ def target(request, monkeypatch):
     backend = "triton" if request.param in ("interpreter", "gpu") else "cpu"
     target = Target(request.param, backend, torch.device("cuda:0" if request.param == "gpu" else "cpu"))
     (_watch_triton if backend == "triton" else _watch_extension)(target, monkeypatch)
+    if target.name == "gpu":  # its launches would be counted, and test_trust.py runs its cases
+        monkeypatch.setattr(trust, "CHECKED_DEVICES", ())
     with pk.use_backend(backend):
         yield target
     assert target.launched or request.node.get_closest_marker("may_launch_nothing"), "no kernel ran"

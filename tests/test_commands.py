@@ -94,6 +94,14 @@ def test_the_peer_computes_what_we_do(problem):
     torch.testing.assert_close(peers.plain(problem)(inputs), peers.ours(problem, "cpu")(inputs), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("causal", [False, True])
+def test_flex_attention_computes_what_we_do(causal):
+    problem, cpu = Attention("", heads=4, kv_heads=2, queries=20, causal=causal), torch.device("cpu")
+    inputs = {name: tensor.detach() for name, tensor in problem.inputs(cpu, torch.float32).items()}
+    torch.testing.assert_close(peers.flex(problem, cpu, compiled=False)(inputs), peers.ours(problem, "cpu")(inputs))
+
+
 def test_limits_count_seven_products_and_six():
     attention, low_rank = cases.CPU[0].problem, cases.CPU[4].problem
     flops = [limits.necessary_flops(p, p.inputs(torch.device("cpu"), torch.float32)) for p in (attention, low_rank)]

@@ -12,7 +12,7 @@ from harness.judge import name_of
 
 from peft_kernels.backends import tiles
 from peft_kernels.bench.cases import GPU
-from peft_kernels.check.problems import Activate, AddNorm, Attention, Grid, Lora, LowRank
+from peft_kernels.check.problems import Activate, AddNorm, Attention, Gathered, Grid, Lora, LowRank
 
 # Large products must use the architecture's best instruction; a thin one may use an older one.
 BEST = {"sm_80": "HMMA", "sm_89": "HMMA", "sm_90": "HGMMA", "sm_100": "UTCHMMA", "gfx942": "v_mfma"}
@@ -67,6 +67,19 @@ def test_benchmark_shapes(problem, target):
 def test_kernels_without_a_product(problem, target):
     codes = [inspect_code(kernel) for kernel in launch(problem, target)]
     assert [(code.spilled, code.wide_loads) for code in codes] == [(0, True)] * 2
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    "problem",
+    [Gathered("", width=4096, out=4096, dropout=0.1), Attention("", size=128, prefix=30, route="vendor")],
+    ids=name_of,
+)
+def test_the_gathered_kernels_and_the_vendor_routes(problem, target):
+    kernels = launch(problem, target)
+    assert len(kernels) >= 3
+    for kernel, code in zip(kernels, map(inspect_code, kernels), strict=True):
+        assert (code.spilled, code.wide_loads, bool(code.tensor_cores)) == (0, True, True), kernel.name
 
 
 @pytest.mark.parametrize("problem", [Attention("40", size=40, prefix=30), LowRank("8", rank=8, width=776)], ids=name_of)

@@ -14,6 +14,7 @@ PIP_INSTALL = [sys.executable, "-m", "pip", "install", "--no-deps"]
 
 def run(*command, cwd, **environment):
     environment["CXXFLAGS"] = "-O0"  # quick to build
+    environment.setdefault("NVCC", "none")
     result = subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result
@@ -42,10 +43,13 @@ def use(site, code):
 def test_installs_with_the_extension(repository, tmp_path, route):
     source, site = f"git+{repository.as_uri()}", tmp_path / "site"
     if route == "wheel":
-        run(sys.executable, "-m", "build", "--outdir", tmp_path, cwd=repository)  # by way of the source archive
+        run(
+            sys.executable, "-m", "build", "--outdir", tmp_path, cwd=repository, NVCC="nvcc"
+        )  # by way of the source archive
         [source] = tmp_path.glob("*.whl")
     run(*PIP_INSTALL, "--target", site, source, cwd=tmp_path)
     use(site, "import peft_kernels._C as c; assert c.__file__.startswith(pk.__path__[0])")
+    assert any(site.glob("peft_kernels/_cuda.*")) == (route == "wheel" and shutil.which("nvcc") is not None)
     check = ["check", "--device", "cpu", "--backend", "cpu", "--filter", "rank 1"]
     assert " 0 failed" in run(site / "bin" / "peft-kernels", *check, cwd=tmp_path, PYTHONPATH=str(site)).stdout
 

@@ -44,6 +44,7 @@ struct AttentionGrads {
   Tensor d_k, d_v;                // [splits * B, Hkv, Sk, D]
   Tensor d_prefix_k, d_prefix_v;  // float32 [chunks * splits, Hkv, L, D]
   Tensor d_bias;                  // float32 zeros [chunks, H, Sq or 1, Sk]
+  bool partial;                   // out and lse cover more keys than the call has
 };
 
 struct LowRank {
@@ -130,6 +131,36 @@ struct LayerProduct {
   bool turned, adds;  // to what c holds
 };
 
+// One adapter's rows in a bank. A threshold of 0 drops nothing.
+struct Segment {
+  int32_t start, rank, activation;
+  uint32_t input_threshold, hidden_threshold;
+};
+
+struct Gathered {
+  const int32_t* ids;  // [sequences]; one that is no adapter's adds nothing
+  const Segment* table;
+  Index sequences, length, adapters, hidden_width;
+  Dropout dropout;  // for its seed
+};
+
+// `Pass` in ops/gathered_low_rank/call.py.
+struct GatheredPass {
+  Tensor from, first, second, to, up_bias, residual;
+  float *preact, *hidden;
+  const float* down_bias;
+  Index width, out_width;
+  bool backward;
+};
+
+// grad [R, width] = thin^T wide, over each adapter's own tokens.
+struct GatheredGrad {
+  float* thin;
+  Tensor wide, grad;
+  Index width;
+  bool drops;  // wide is the input
+};
+
 // The same sources are compiled once for each instruction set.
 struct Kernels {
   const char* name;
@@ -146,6 +177,8 @@ struct Kernels {
   void (*add_norm_forward)(const Norm&, const NormOutput&, int threads);
   void (*add_norm_backward)(const Norm&, const NormGrads&, int threads);
   void (*product)(const LayerProduct&, int threads);
+  void (*gathered_through)(const Gathered&, const GatheredPass&, int threads);
+  void (*gathered_weight_grad)(const Gathered&, const GatheredGrad&, int threads);
 };
 
 // Runs `work(context)` on `threads` threads, and rethrows here what one of them throws.

@@ -101,7 +101,7 @@ class Backward : AttentionTask {
     const bool alone = a.L + k_len <= FEW_KEYS && (a.L == 0 || k_len == 0);
     for (Index i = 0; i < rows; ++i) {
       finish_scores(i, tile, slope_);
-      if (alone) refine_delta(i, tile);
+      if (alone && !g.partial) refine_delta(i, tile);
       a.dropout.on ? score_grads<true>(i, tile) : score_grads<false>(i, tile);
       float* const d_s = d_s_.row(i);
       if (want_bias) {

@@ -11,6 +11,6 @@ extern const Kernels kernels{PK_NAME(PK_ISA),    attention_forward,
                              lora_backward,      hypergrid_forward,
                              hypergrid_backward, activate_forward,
                              activate_backward,  add_norm_forward,
-                             add_norm_backward,  product};
+                             add_norm_backward,  product, gathered_through, gathered_weight_grad};
 
 }  // namespace pk::PK_ISA

@@ -18,5 +18,7 @@ void activate_backward(const Activate&, const ActivateGrads&, int threads);
 void add_norm_forward(const Norm&, const NormOutput&, int threads);
 void add_norm_backward(const Norm&, const NormGrads&, int threads);
 void product(const LayerProduct&, int threads);
+void gathered_through(const Gathered&, const GatheredPass&, int threads);
+void gathered_weight_grad(const Gathered&, const GatheredGrad&, int threads);
 
 }  // namespace pk::PK_ISA

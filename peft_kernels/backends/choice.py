@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from peft_kernels.backends import native
+from peft_kernels.backends import cuda, native, trust
 
 BACKENDS = ("auto", "reference", "cpu", "triton", "cuda")
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -25,7 +25,7 @@ class BackendError(RuntimeError):
 
 
 class FallbackWarning(UserWarning):
-    """`auto` runs plain PyTorch because a part of the installation is missing."""
+    """`auto` runs plain PyTorch, or other slower code, because a part is missing or failed its check."""
 
 
 class Choice(NamedTuple):
@@ -85,28 +85,42 @@ def _triton_fault(device: torch.device) -> str | None:
 
 def _obstacle(backend: str, device: torch.device, dtype: torch.dtype, limit: str | None) -> Choice | None:
     """The fallback that something forces on this backend, or None where it can run."""
-    if backend == "cuda":
-        return Choice("reference", "it has no kernel for this op; the GPU kernels are in 'triton'")
-    if device.type not in (("cpu",) if backend == "cpu" else ("cpu", "cuda")):
+    if device.type not in {"cpu": ("cpu",), "triton": ("cpu", "cuda"), "cuda": (cuda.DEVICE_TYPE,)}[backend]:
         return Choice("reference", f"the tensors are on {device}")
     if dtype not in KERNEL_DTYPES:
         return Choice("reference", f"the kernels take float32, bfloat16 and float16, not {dtype}")
     if limit is not None:
         return Choice("reference", limit)
-    fault = native.fault() if backend == "cpu" else _triton_fault(device)
+    fault = _triton_fault(device) if backend == "triton" else native.fault() if backend == "cpu" else cuda.fault()
     return None if fault is None else Choice("reference", fault, installation_fault=True)
 
 
-def choose(requested: str, device: torch.device, dtype: torch.dtype, limit: str | None = None) -> Choice:
-    """Resolve a request. `limit` says which size of the call is beyond the kernels, if one is."""
+def why_not(backend: str, device: torch.device) -> str | None:
+    """Why a backend cannot run on a device at all, or None."""
+    obstacle = None if backend == "reference" else _obstacle(backend, device, torch.float32, None)
+    return None if obstacle is None else obstacle.reason
+
+
+def choose(
+    requested: str, device: torch.device, dtype: torch.dtype, limit: str | None = None,
+    no_cuda: str | None = cuda.NO_KERNEL,
+) -> Choice:  # fmt: skip
+    """Resolve a request.
+
+    `limit` says which size of the call is beyond the kernels, if one is, and `no_cuda` why it is none for decoding.
+    """
     if requested == "reference":
         return Choice("reference")
     if requested == "auto":
         if device.type not in _FASTEST:
             return Choice("reference", f"there are no kernels for the {device.type} device")
+        if no_cuda is None and _obstacle("cuda", device, dtype, limit) is None:
+            return Choice("cuda")
         fastest = _FASTEST[device.type]
         return _obstacle(fastest, device, dtype, limit) or Choice(fastest)
-    obstacle = _obstacle(requested, device, dtype, limit)
+    obstacle = (
+        Choice("reference", no_cuda) if requested == "cuda" and no_cuda else _obstacle(requested, device, dtype, limit)
+    )
     if obstacle is not None:
         raise BackendError(f"backend {requested!r} cannot run this call: {obstacle.reason}")
     return Choice(requested)
@@ -124,17 +138,35 @@ def too_small(x: torch.Tensor) -> bool:
 
 
 @functools.cache
-def _warn_once(reason: str) -> None:
-    warnings.warn(f"peft_kernels runs plain PyTorch, which is slower: {reason}", FallbackWarning, stacklevel=4)
+def _warn_once(reason: str, instead: str = "plain PyTorch") -> None:
+    warnings.warn(f"peft_kernels runs {instead}, which is slower: {reason}", FallbackWarning, stacklevel=4)
 
 
 @torch.compiler.assume_constant_result
-def backend_for(requested: str, device: torch.device, dtype: torch.dtype, limit: str | None) -> str:
-    """`choose` for a call that is about to run: the first use says what is missing."""
-    choice = choose(requested, device, dtype, limit)
+def is_trusted(kernel: str, backend: str, device: torch.device, dtype: torch.dtype, named: bool, instead: str) -> bool:
+    """A kernel that fails its first check raises if it was `named`, and else warns once."""
+    if (fault := trust.fault(kernel, backend, device, dtype)) is None:
+        return True
+    if named:
+        raise BackendError(fault)
+    _warn_once(fault, instead)
+    return False
+
+
+@torch.compiler.assume_constant_result
+def backend_for(
+    requested: str, device: torch.device, dtype: torch.dtype, limit: str | None, op: str | None = None,
+    no_cuda: str | None = cuda.NO_KERNEL,
+) -> str:  # fmt: skip
+    """`choose` for a call that is about to run: the first use says what is missing, and checks the kernel of `op`."""
+    choice, named = choose(requested, device, dtype, limit, no_cuda), requested != "auto"
+    if choice.backend == "cuda" and not is_trusted(str(op), "cuda", device, dtype, named, "the next backend"):
+        choice = choose(requested, device, dtype, limit)
     if choice.installation_fault:
-        _warn_once(choice.reason)
-    return choice.backend
+        _warn_once(str(choice.reason))
+    if op is None or choice.backend in ("reference", "cuda"):
+        return choice.backend
+    return choice.backend if is_trusted(op, choice.backend, device, dtype, named, "plain PyTorch") else "reference"
 
 
 def prefers_op(requested: str, device: torch.device, dtype: torch.dtype, limit: str | None) -> bool:

@@ -16,7 +16,7 @@ from torch import Tensor
 from peft_kernels.backends import rng
 
 ISA_VARIABLE = "PEFT_KERNELS_CPU_ISA"
-_DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.bool: 3}  # as in csrc/cpu/api.h
+DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.bool: 3}  # as in csrc/cpu/api.h
 
 View = tuple[int, int, int, int, int]  # address, dtype code, and the strides of up to three outer axes
 _ABSENT: View = (0, 0, 0, 0, 0)
@@ -58,16 +58,20 @@ def unit_stride(tensor: Tensor) -> Tensor:
 
 def view(tensor: Tensor | None) -> View:
     """Describe a tensor, which the caller keeps alive. Axes align at the end; one of size 1 broadcasts."""
-    if tensor is None or 0 in (shape := tensor.shape):
+    if tensor is None or 0 in tensor.shape:
         return _ABSENT
-    strides = tensor.stride()
-    if not tensor.is_cpu or (strides[-1] != 1 and shape[-1] != 1):
-        raise ValueError(f"the extension cannot read a tensor on {tensor.device} with strides {strides}")
-    outer = [0, 0, 0]
+    if not tensor.is_cpu or (tensor.stride(-1) != 1 and tensor.shape[-1] != 1):
+        raise ValueError(f"the extension cannot read a tensor on {tensor.device} with strides {tensor.stride()}")
+    return described(tensor)
+
+
+def described(tensor: Tensor) -> View:
+    """On any device."""
+    shape, strides, outer = tensor.shape, tensor.stride(), [0, 0, 0]
     for axis in range(1 - len(shape), 0):
         if shape[axis - 1] != 1:
             outer[axis] = strides[axis - 1]
-    return tensor.data_ptr(), _DTYPE_CODES[tensor.dtype], outer[0], outer[1], outer[2]
+    return tensor.data_ptr(), DTYPE_CODES[tensor.dtype], outer[0], outer[1], outer[2]
 
 
 def expect_writes(*tensors: Tensor | None) -> None:

@@ -41,12 +41,17 @@ def _mix(x: Tensor) -> Tensor:
     return x ^ (x >> 16)
 
 
-def keep_mask(seed: Tensor, rate: float, stream: Tensor | int, row: Tensor, col: Tensor) -> Tensor:
-    """True where an element is kept. `stream`, `row` and `col` are int64 and broadcast together."""
+def draws(seed: Tensor, stream: Tensor | int, row: Tensor, col: Tensor) -> Tensor:
+    """Each element's 32 bits. `stream`, `row` and `col` are int64 and broadcast together."""
     low, high = seed & _WORD, seed >> 32
     row_key = _mix(_mix(_mix(low + stream) ^ high) + row) | 1
     col_key = _mix(_mix(_mix(high + stream + COLUMN_SALT) ^ low) + col) | 1
-    return _times(row_key, col_key) >= 2 * half_threshold(rate)
+    return _times(row_key, col_key)
+
+
+def keep_mask(seed: Tensor, rate: float, stream: Tensor | int, row: Tensor, col: Tensor) -> Tensor:
+    """True where an element is kept."""
+    return draws(seed, stream, row, col) >= 2 * half_threshold(rate)
 
 
 def dropped(matrix: Tensor, seed: Tensor | None, rate: float, stream: int = 0) -> Tensor:

@@ -1,4 +1,4 @@
-"""Tile sizes of the Triton kernels. Nothing is tuned at run time."""
+"""Tile sizes of the Triton kernels. Nothing is tuned at run time; `peft-kernels tune` may have stored better ones."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -46,6 +46,14 @@ _TABLE: dict[str, dict[str, list[tuple[int, Tile]]]] = {
         "sm_100": [(64, Tile(32, 64, 8, 2)), (128, Tile(32, 32, 4, 2)), (256, Tile(16, 32, 4, 1))],
         "other": [(64, Tile(32, 64, 4, 2)), (128, Tile(32, 32, 4, 2)), (256, Tile(16, 32, 4, 1))],
         "fp32": [(64, Tile(32, 32, 4, 2)), (128, Tile(32, 32, 4, 2)), (256, Tile(16, 16, 4, 1))],
+    },
+    "attention_merge": {
+        "other": [(128, Tile(64, 64, 4, 2)), (256, Tile(32, 32, 4, 1))],
+        "fp32": [(256, Tile(32, 16, 4, 1))],
+    },
+    **{  # rows are tokens, and the depth is along the rank
+        kernel: {"other": [(_ANY, Tile(32, 128, 4, 3, 32))], "fp32": [(_ANY, Tile(32, 64, 4, 2, 16))]}
+        for kernel in ("gathered_shrink", "gathered_expand", "gathered_weight_grad")
     },
     "low_rank_forward": {
         "other": [(64, Tile(64, 64, 4, 3, 64))],
@@ -107,6 +115,11 @@ def preferred(kernel: str, architecture: str, width: int, element_size: int) -> 
     table = _TABLE[kernel]
     rows = table["fp32"] if element_size == 4 else table.get(architecture, table["other"])
     return next(tile for largest, tile in rows if width <= largest)
+
+
+def key(kernel: str, width: int, element_size: int) -> str:
+    """Of the launches that one timing stands for."""
+    return f"{kernel}, width up to {1 << (width - 1).bit_length()}, {element_size} bytes"
 
 
 def shrinking(tile: Tile) -> Iterator[Tile]:

@@ -10,12 +10,13 @@ import triton
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
-from peft_kernels.backends import tiles
+from peft_kernels.backends import tiles, tuning
 from peft_kernels.backends.tiles import Tile
 
 # Offsets inside a tile are int32, and a tile has at most 512 rows. Every other offset is int64.
 MAX_ROW_STRIDE = 1 << 21
 VECTOR = 8  # half-precision elements in a 16-byte load
+PROCESSORS_WITHOUT_A_GPU = 2
 
 Result = TypeVar("Result")
 
@@ -38,10 +39,13 @@ def architecture(device: torch.device) -> str:
     return f"sm_{target.arch}" if target.backend == "cuda" else str(target.arch)
 
 
-@functools.cache
 def processors(device: torch.device) -> int:
     """How many programs run at once, roughly; it decides how finely a reduction is split."""
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
+    return (
+        torch.cuda.get_device_properties(device).multi_processor_count
+        if device.type == "cuda"
+        else PROCESSORS_WITHOUT_A_GPU
+    )
 
 
 def precision(dtype: torch.dtype) -> str:
@@ -67,10 +71,17 @@ def on_device(like: Tensor) -> contextlib.AbstractContextManager[object]:
     return torch.cuda.device(like.device) if elsewhere else contextlib.nullcontext()
 
 
+def tile_for(kernel: str, width: int, like: Tensor) -> Tile:
+    tuned = tuning.table(like.device)["tiles"]
+    if tuned and (found := tuned.get(tiles.key(kernel, width, like.itemsize))):
+        return Tile(*found)
+    return tiles.preferred(kernel, architecture(like.device), width, like.itemsize)
+
+
 def launch(kernel: str, width: int, like: Tensor, run: Callable[[Tile], Result]) -> Result:
     """Call `run` on `like`'s device with the kernel's tile, or the largest smaller one that fits the GPU."""
     with on_device(like):
-        for tile in tiles.shrinking(tiles.preferred(kernel, architecture(like.device), width, like.element_size())):
+        for tile in tiles.shrinking(tile_for(kernel, width, like)):
             try:
                 return run(tile)
             except OutOfResources as error:  # raised before anything runs

@@ -93,6 +93,7 @@ GPU = (
 # Seconds in all: for trying out a set-up, not for figures.
 SMOKE = (
     Benchmark(_attention(2, 48, 2, 32, 5, dropout=0.1)),
+    Benchmark(_causal(_attention(2, 48, 2, 32, 5), 1)),
     Benchmark(_low_rank(64, 96, 8)),
     Benchmark(_lora(64, 96, (32, 32), 8, dropout=0.1)),
     Benchmark(_grid(2, 32, 96, 32, (4, 8))),

@@ -38,7 +38,7 @@ def run(
             with warnings.catch_warnings(action="ignore" if name != peers.OURS else None):
                 steps[name] = training_step(forward, inputs)
         except RuntimeError as error:
-            if not name.endswith(tuple(peers.GPU_ATTENTION)):  # an SDPA backend may decline a call
+            if not name.endswith((*peers.GPU_ATTENTION, peers.FLEX, "vendor route")):  # the vendor may decline a call
                 raise
             unavailable[name] = str(error)
 

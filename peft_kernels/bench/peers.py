@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from peft_kernels.check.problems import Attention, Grid, Inputs, Lora, LowRank, Problem
 from peft_kernels.ops import Projection
@@ -19,6 +20,7 @@ OURS = "ours"
 NO_PREFIX, FROZEN, LINEAR, SINGLE = "no prefix", "frozen layer", "plain linear", "ours, single route"
 NOT_PEERS = (OURS, NO_PREFIX, FROZEN, LINEAR)  # how the names start of our contenders, and of those that do less
 
+FLEX = "FlexAttention"
 GPU_ATTENTION = {
     "cuDNN": SDPBackend.CUDNN_ATTENTION,
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -82,6 +84,22 @@ def plain(problem: Problem) -> Forward:
     return run
 
 
+def flex(problem: Attention, device: torch.device, compiled: bool = True) -> Forward:
+    """Concatenation and FlexAttention, with its block mask made beforehand. It has no dropout."""
+    (*_, queries, keys), length = problem.sizes, problem.prefix
+    blocks = (
+        create_block_mask(lambda b, h, q, k: k <= q + length, None, None, queries, keys + length, device)
+        if problem.causal
+        else None
+    )
+
+    def run(inputs: Inputs) -> list[Tensor]:
+        k, v = (torch.cat([inputs[f"prefix_{n}"].expand(len(inputs[n]), -1, -1, -1), inputs[n]], dim=2) for n in "kv")
+        return [flex_attention(inputs["q"], k, v, block_mask=blocks, enable_gqa=True)]  # type: ignore[list-item]
+
+    return torch.compile(run, fullgraph=True, dynamic=False) if compiled else run
+
+
 def _without_prefix(forward: Forward) -> Forward:
     return lambda inputs: forward(inputs | {"prefix_k": inputs["prefix_k"][:, :0]})
 
@@ -99,6 +117,8 @@ def ours(problem: Problem, backend: str | None) -> Forward:
 
 
 def contenders(problem: Problem, device: torch.device, backend: str | None, compiled: bool) -> dict[str, Forward]:
+    if compiled:
+        torch.compiler.reset()  # or the recompilation limit would soon hand later cases to eager
     found: dict[str, Forward] = {OURS: ours(problem, backend)}
     if isinstance(problem, Lora):
         found[FROZEN] = lambda inputs: [_frozen_layer(inputs["x"], p) for p in problem.projections(inputs)]
@@ -110,9 +130,12 @@ def contenders(problem: Problem, device: torch.device, backend: str | None, comp
         for name, sdpa in GPU_ATTENTION.items():
             found[f"eager, {name}"] = _on_sdpa(sdpa, plain(problem))
             found[f"{NO_PREFIX}, {name}"] = _on_sdpa(sdpa, _without_prefix(plain(problem)))
+        for route in ("vendor", "single") if not (problem.mask or problem.dropout) else ():
+            found[f"{OURS}, {route} route"] = ours(replace(problem, route=route), "triton")
+        if compiled and not problem.dropout:
+            found[FLEX] = flex(problem, device)
     else:
         found["eager"] = plain(problem)
     if compiled:
-        torch.compiler.reset()  # or the recompilation limit would soon hand later cases to eager
         found["compiled"] = torch.compile(plain(problem), fullgraph=True, dynamic=False)
     return found

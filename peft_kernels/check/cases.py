@@ -2,7 +2,9 @@
 
 from dataclasses import replace
 
-from peft_kernels.check.problems import Activate, AddNorm, Attention, Grid, Lora, Loss, LowRank, Problem
+import torch
+
+from peft_kernels.check.problems import Activate, AddNorm, Attention, Gathered, Grid, Lora, Loss, LowRank, Problem
 
 _QKV = Lora("q, k and v", outs=(96, 40, 33), ranks=(8, 30, 16), dropouts=(0.1, 0.0, 0.3))
 _WEIGHTS = ("weight", "weight1", "weight2", "bias", "bias1", "bias2")
@@ -97,6 +99,14 @@ SMALL: tuple[Problem, ...] = (
     Grid("decoding, small blocks", batch=6, length=1, grid=(20, 48)),
     Grid("only the gate learns", frozen=("x", "weight", "bias")),
     Grid("frozen gate", frozen=("gate",)),
+    Attention("vendor route", queries=150, size=64, prefix=30, route="vendor"),
+    Attention("vendor route, causal, grouped", heads=4, kv_heads=2, prefix=90, causal=True, route="vendor"),
+    Attention("vendor route, decoding", queries=1, keys=90, causal=True, own_prefixes=True, route="vendor"),
+    Attention("vendor route, no prefix", keys=33, prefix=0, route="vendor", frozen=("k",)),
+    Gathered("plain"),
+    Gathered("dropout", ids=(3, 0, 1, 0), length=110, width=77, out=300, residual="float32", dropout=0.1),
+    Gathered("ranks far apart", ids=(5, 0, 7), length=3, ranks=(130, 0, 0, 0, 0, 17), residual=None),
+    Gathered("one token, frozen input", length=1, frozen=("x", "residual")),
     Activate("plain"),
     Activate("dropout alone", activation=None, gated=False, width=77, dropout=0.1),
     Activate("gelu", activation="gelu", gated=False, rows=3),
@@ -126,6 +136,24 @@ LARGE: tuple[Problem, ...] = (
     Lora("many rows, single route", rows=1301, width=264, outs=(400,), dropouts=(0.1,), route="single"),
     Grid("long", batch=3, length=715, width=792, out=408, grid=(17, 33)),
     Grid("many sequences", packed=(3, 1, 0, 5, 2) * 20, width=512, out=256, grid=(16, 32)),
+    Gathered("many rows", ids=(0, 1, 3, 2, -1) * 6, length=131, width=576, out=600, dropout=0.1),
     Activate("many rows", rows=1301, width=1536, dropout=0.1),
     AddNorm("many rows", rows=2051, width=768, dropout=0.1),
 )
+
+# For the cuda backend: one token in each row, and no gradients.
+DECODING: tuple[Problem, ...] = (
+    Attention("merge", queries=1, keys=40, heads=3, size=64, prefix=30, causal=True),
+    Attention("merge, long prefixes", queries=1, keys=9, kv_heads=1, size=128, prefix=70, own_prefixes=True),
+    Attention("merge, small heads", batch=1, queries=1, keys=1, size=8, prefix=1),
+    Gathered("decoding", length=1),
+    Gathered("decoding, wide", ids=(5, 9, 0), length=1, width=1064, out=2072, ranks=(9, 0, 0, 0, 0, 17), residual=None),
+    Grid("decoding", batch=3, length=1, width=288, out=22, grid=(2, 12)),
+    Grid("decoding, odd blocks", batch=9, length=1, width=40, out=6, grid=(3, 8), bias=False),
+)
+
+
+def can_run(problem: Problem, device: torch.device, dtype: torch.dtype) -> bool:
+    """On a GPU the vendor's attention takes half precision alone, and is NVIDIA's."""
+    by_vendor = isinstance(problem, Attention) and (problem.route == "vendor" or problem in DECODING)
+    return not (by_vendor and device.type == "cuda" and (dtype.itemsize != 2 or torch.version.hip is not None))

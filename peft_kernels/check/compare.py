@@ -39,11 +39,19 @@ class Verdict:
         return self.error / self.allowed if self.error == self.error else float("inf")
 
 
+def _seed(device: torch.device) -> None:
+    """That device's generator alone: `torch.manual_seed` would reach those that are not put back."""
+    if device.type == "cpu":
+        torch.default_generator.manual_seed(0)
+    else:
+        torch.get_device_module(device).set_rng_state(torch.Generator(device).manual_seed(0).get_state(), device)
+
+
 def evaluate(run: Run, inputs: Inputs, backend: str, dtype: torch.dtype) -> dict[str, Tensor]:
     """Outputs and gradients, under a fixed dropout seed and fixed incoming gradients that `dtype` can hold."""
     device = next(iter(inputs.values())).device
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-        torch.manual_seed(0)
+        _seed(device)
         outputs = run(inputs, backend)
     generator = torch.Generator().manual_seed(1)
     incoming = {out: torch.randn(out.shape, generator=generator).to(dtype).to(out) for out in outputs.values()}
@@ -78,4 +86,8 @@ def compare_run(run: Run, inputs: Inputs, backend: str) -> list[Verdict]:
 
 
 def compare(problem: Problem, backend: str, device: torch.device, dtype: torch.dtype) -> list[Verdict]:
-    return compare_run(problem.run, problem.inputs(device, dtype), backend)
+    """The cuda backend has no gradients."""
+    inputs = problem.inputs(device, dtype)
+    return compare_run(
+        problem.run, {n: t.detach() for n, t in inputs.items()} if backend == "cuda" else inputs, backend
+    )

@@ -56,6 +56,7 @@ class Attention:
     dropout: float = 0.0
     gated: bool = True
     return_gate: bool = False
+    route: str | None = None
     frozen: tuple[str, ...] = ()  # arguments that want no gradient
 
     @property
@@ -106,7 +107,7 @@ class Attention:
         return inputs
 
     def run(self, inputs: Inputs, backend: str | None) -> dict[str, Tensor]:
-        names = ("causal", "window", "softcap", "scale", "dropout", "gated", "return_gate")
+        names = ("causal", "window", "softcap", "scale", "dropout", "gated", "return_gate", "route")
         arguments: dict[str, Any] = inputs | {name: getattr(self, name) for name in names}
         result = ops.prefix_attention(**arguments, backend=backend)
         return dict(zip(("out", "gate"), result, strict=True)) if self.return_gate else {"out": result}
@@ -167,7 +168,7 @@ class Lora:
     given_base: bool = False  # the first projection has no weight
     conv1d: bool = False  # weights are stored as [in, out]
     float32_update: bool = False
-    route: str = "vendor"  # on the triton backend; the others have one route
+    route: str | None = "vendor"  # on the triton backend; the others have one route
     frozen: tuple[str, ...] = ()
 
     @property
@@ -313,4 +314,49 @@ class Loss:
         return {"out": ops.linear_cross_entropy(**arguments, backend=backend)}
 
 
-Problem = Attention | LowRank | Lora | Grid | Activate | AddNorm | Loss
+@dataclass(frozen=True)
+class Gathered:
+    """Adapter i has tensors that end in i. The even ones are LoRAs, and the odd ones bottlenecks."""
+
+    op: ClassVar[str] = "gathered_low_rank"
+
+    name: str
+    ids: tuple[int, ...] = (1, 0, -1, 3, 1, 2)
+    length: int = 37
+    width: int = 96
+    out: int = 80
+    ranks: tuple[int, ...] = (8, 20, 0, 3)  # 0: that adapter has nothing here
+    residual: str | None = "own"  # "own", "float32" or None
+    dropout: float = 0.0
+    frozen: tuple[str, ...] = ()
+
+    def inputs(self, device: torch.device, dtype: torch.dtype) -> Inputs:
+        random, rows = _Random(device, dtype, self.frozen), (len(self.ids), self.length)
+        tensors = {"x": random.normal(*rows, self.width)}
+        if self.residual is not None:
+            tensors["residual"] = random.normal(
+                *rows, self.out, dtype=dtype if self.residual == "own" else torch.float32
+            )
+        for i, rank in ((i, rank) for i, rank in enumerate(self.ranks) if rank):
+            tensors[f"down{i}"] = random.normal(rank, self.width, std=self.width**-0.5)
+            tensors[f"up{i}"] = random.normal(self.out, rank, std=rank**-0.5)
+            if i % 2:
+                tensors |= {f"down_bias{i}": random.normal(rank, std=0.5), f"up_bias{i}": random.normal(self.out)}
+        return random.leaves(**tensors) | {"ids": torch.tensor(self.ids, dtype=torch.int32, device=device)}
+
+    def update(self, inputs: Inputs, i: int) -> ops.Update | None:
+        if not self.ranks[i]:
+            return None
+        down, up = inputs[f"down{i}"], inputs[f"up{i}"]
+        if i % 2 == 0:
+            return ops.Update(down, up, 2.0, input_dropout=self.dropout)
+        biases = inputs[f"down_bias{i}"], inputs[f"up_bias{i}"]
+        return ops.Update(down, up, 0.5, ("gelu", "silu", "relu")[i // 2 % 3], *biases, dropout=2 * self.dropout)
+
+    def run(self, inputs: Inputs, backend: str | None) -> dict[str, Tensor]:
+        bank = ops.Bank([self.update(inputs, i) for i in range(len(self.ranks))], inputs["x"].dtype)
+        x, residual = inputs["x"], inputs.get("residual")
+        return {"out": ops.gathered_low_rank(x, bank, inputs["ids"], residual=residual, backend=backend)}
+
+
+Problem = Gathered | Attention | LowRank | Lora | Grid | Activate | AddNorm | Loss

@@ -11,6 +11,7 @@ from torch import nn
 from peft_kernels.checkpoint import adapters_format, base_model, files, own_format, peft_format, saving
 from peft_kernels.checkpoint.files import CheckpointError, Folder, Tensors
 from peft_kernels.checkpoint.saved import Saved
+from peft_kernels.models import own_heads, roster
 from peft_kernels.models.adapting import Plan
 from peft_kernels.models.anatomy import Anatomy
 from peft_kernels.models.trimming import Options
@@ -110,13 +111,12 @@ def load(
     The folder may be ours, a LoRA of peft's, or an adapter of the adapters library. A call that fails changes nothing.
 
     Args:
-        name: appears in the parameters' names.
+        name: appears in the parameters' names. The adapter joins any that the model has, and becomes the active one.
         head: False leaves out a saved task head.
         check_base: False accepts a model of the right shape whose weights are not those that the adapter had.
         unpad, fused_loss, label_smoothing: as for `fuse`.
     """
     anatomy, options = Anatomy(model), Options(unpad, fused_loss, label_smoothing)
-    anatomy.refuse_adapted()
     if any(parameter.is_meta for parameter in model.parameters()):
         raise ValueError("the model has parameters on the meta device, which cannot take a checkpoint's values")
     saved = _read(Path(folder), anatomy, head)
@@ -124,6 +124,13 @@ def load(
     plan = Plan(model, saved.methods, name, blank=True)
     written, heads = _base_tensors(anatomy, saved, plan.shapes(saved.name), head), saving.head_keys(anatomy)
     written = _once_each(model, written, saved.is_ours)
+    if roster.records(model):  # beside other adapters, what the base holds already is no change
+        state, own = model.state_dict(), heads.union(filter(own_heads.is_pooler, written))
+        written = {key: t for key, t in written.items() if key in own or not torch.equal(t.to(state[key]), state[key])}
+        if shared := set(written) & set(getattr(model, "changed_weights", ())):
+            raise CheckpointError(
+                f"wrong base: the adapter has other values for {min(shared)}, which all adapters share"
+            )
     labels = _labels(saved) if heads & set(written) else {}
     plan.fill(saved.tensors, saved.name)
 

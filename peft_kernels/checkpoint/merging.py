@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from peft_kernels.checkpoint import saving
 from peft_kernels.methods import BitFit, Delta, Primitive
-from peft_kernels.models import adapting, linears
+from peft_kernels.models import adapting, linears, roster
 from peft_kernels.models.anatomy import Anatomy
 from peft_kernels.models.record import Named
 
@@ -20,7 +20,7 @@ Hosts = dict[str, Any]  # by path
 
 def _hosts(model: nn.Module, method: Primitive) -> Hosts:
     def holds(host: nn.Module) -> bool:
-        return any(isinstance(child, Named) and child._method == method for child in host.children())
+        return any(isinstance(child, Named) and method in child._methods.values() for child in host.children())
 
     return {path: host for path, host in model.named_modules() if holds(host)}
 
@@ -66,7 +66,7 @@ class _Merge:
     def _make_vectors(self, delta: Delta, hosts: Hosts) -> None:
         for path, stack in hosts.items():
             for attribute, named in stack.named_children():
-                if isinstance(named, Named) and named._method == delta:
+                if isinstance(named, Named) and delta in named._methods.values():
                     network: Any = named[self.name]
                     self.tensors[f"{path}.{attribute}.{self.name}.embedding".lstrip(".")] = network.vectors()
         self.staying.append((replace(delta, hidden=None, tokens=None), "attention reads it; it is now plain vectors"))
@@ -93,12 +93,16 @@ def merge(model: Model) -> Model:
     adapted = saving.the_adapted(model, "merge", "merge_and_unload")
     if any(hasattr(parameter, "full_tensor") for parameter in adapted.parameters()):
         raise ValueError("the model is sharded; save the adapter, load it onto a whole model, and merge that")
+    if len(roster.records(adapted)) > 1:
+        raise ValueError(
+            "the model has several adapters, and merging one would change them all; remove the others first"
+        )
     record, options = adapted.adapter_record, adapted.trimming.options
     trains = {key: parameter.requires_grad for key, parameter in adapted.named_parameters()}
     with torch.no_grad(), torch.autocast(adapted.device.type, enabled=False):
         sorted_out = _Merge(adapted)
         changed = dict.fromkeys((*record.changed, *sorted_out.fold()))
-    adapting.remove(adapted)
+    roster.clear(adapted)
     if not sorted_out.staying:
         anatomy, adapted.changed_weights = Anatomy(adapted), tuple(changed)  # a later adapter saves them
         for module in anatomy.task_head():

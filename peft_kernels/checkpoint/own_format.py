@@ -46,6 +46,8 @@ def read(folder: Path, path: Path) -> Saved:
         tensors = files.read_tensors(folder, files.WEIGHTS)
     else:
         tensors = peft_format.with_our_keys(files.read_tensors(folder, files.PEFT_WEIGHTS), config["name"])
+    others = config.get("others")  # a Trainer's checkpoint holds the model's other adapters too
+    tensors = {key: tensor for key, tensor in tensors.items() if not (isinstance(others, list) and key in others)}
     if missing := [key for key in config["tensors"] if key not in tensors]:
         raise CheckpointError(f"{folder} is damaged: the tensor {missing[0]} is missing")
     if extra := set(tensors) - set(config["tensors"]):

@@ -15,6 +15,7 @@ from peft_kernels.checkpoint.saved import Saved
 from peft_kernels.methods import Delta, LoRA
 from peft_kernels.models.anatomy import Anatomy
 from peft_kernels.models.linears import LINEARS
+from peft_kernels.models.record import active, added_parameters
 
 _ROOT = "base_model.model."
 _MATRICES = {"lora_A.weight": "down", "lora_B.weight": "up"}
@@ -59,11 +60,17 @@ def export(anatomy: Anatomy, saved: Saved, head: set[str]) -> dict[str, Any] | N
         return None
     if not all(isinstance(method, Delta) and method.form == "lora" for method in saved.methods):
         return None
-    hosts = {plain_key(path): module for path, module in model.named_modules() if "lora" in module._modules}
+    hosts = {plain_key(path): module for path, module in model.named_modules() if active(module, "lora") is not None}
     rest = {key: tensor for key, tensor in saved.tensors.items() if key.rsplit(".", 3)[0] not in hosts}
     whole = _whole_modules(rest)
-    inside = {plain_key(key) for key in model.state_dict() if plain_key(key).startswith(tuple(f"{w}." for w in whole))}
-    if not head.issuperset(rest) or inside != set(rest):
+    added = added_parameters(model)
+    keys = (plain_key(key) for key, tensor in model.state_dict(keep_vars=True).items() if tensor not in added)
+    inside = {key for key in keys if key.startswith(tuple(f"{w}." for w in whole))}
+    if (
+        not head.issuperset(rest)
+        or inside != set(rest)
+        or any(host.startswith(tuple(f"{w}." for w in whole)) or host in whole for host in hosts)
+    ):
         return None
     tensors, ranks, alphas = {f"{_ROOT}{key}": tensor for key, tensor in rest.items()}, {}, {}
     for path, host in hosts.items():

@@ -1,7 +1,8 @@
 """`save`, and the `save_pretrained` through which a Trainer writes an adapted model's checkpoints."""
 
+import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,12 @@ from peft_kernels.checkpoint import base_model, files, own_format, peft_format
 from peft_kernels.checkpoint.base_model import gathered, plain_key
 from peft_kernels.checkpoint.files import Folder
 from peft_kernels.checkpoint.saved import Saved
+from peft_kernels.models import roster
 from peft_kernels.models.anatomy import Anatomy
-from peft_kernels.models.changes import ADAPTED
+from peft_kernels.models.changes import HELD
 from peft_kernels.models.fusing import check_module, peft_models
-from peft_kernels.models.record import Named, adapted_models
+from peft_kernels.models.record import Named, adapted_models, added_parameters
+from peft_kernels.models.swapping import is_sharded
 
 
 def the_adapted(model: nn.Module, action: str, instead: str) -> Any:
@@ -38,19 +41,22 @@ def head_keys(anatomy: Anatomy) -> set[str]:
 
 def _pooler_keys(model: Any) -> dict[str, bool]:
     """With whether each came from the base's checkpoint. A pooler that did not was drawn at random."""
-    found = ((plain_key(key), parameter) for key, parameter in model.named_parameters())
+    added = added_parameters(model)
+    found = ((plain_key(key), parameter) for key, parameter in model.named_parameters() if parameter not in added)
     return {key: getattr(p, "_is_hf_initialized", False) for key, p in found if "pooler" in key.split(".")}
+
+
+def _added_keys(model: Any, everyones: bool = False) -> list[str]:
+    """The active adapter's, or everyone's."""
+    nameds = ((path, module) for path, module in model.named_modules() if isinstance(module, Named))
+    own = ((path, name, m) for path, named in nameds for name, m in named.items() if everyones or name == named._active)
+    return [plain_key(f"{path}.{name}.{key}") for path, name, module in own for key in module.state_dict()]
 
 
 def _keys(anatomy: Anatomy) -> tuple[list[str], set[str]]:
     """Those to save, and those of them that belong to the base model and do not train."""
     model, record = anatomy.model, anatomy.model.adapter_record
-    added = [
-        plain_key(f"{path}.{key}")
-        for path, m in model.named_modules()
-        if isinstance(m, Named)
-        for key in m.state_dict()
-    ]
+    added, spare = _added_keys(model), set(_added_keys(model, everyones=True))
     trained = head_keys(anatomy).union(
         plain_key(key)
         for key, parameter in model.named_parameters()
@@ -59,14 +65,14 @@ def _keys(anatomy: Anatomy) -> tuple[list[str], set[str]]:
     frozen = {*record.changed, *(key for key, pretrained in _pooler_keys(model).items() if not pretrained)} - trained
     if record.trains_backbone:
         frozen = {plain_key(key) for key, p in model.named_parameters() if not p.requires_grad} & set(record.frozen)
-    return [*added, *sorted((trained | frozen).difference(added))], frozen
+    return [*added, *sorted((trained | frozen) - spare)], frozen - spare
 
 
 def _write(model: Any, folder: Folder, state: Mapping[str, Tensor] | None, writes: bool, resumable: bool) -> None:
     anatomy, config = Anatomy(model), model.config
     state = {plain_key(key): tensor for key, tensor in (model.state_dict() if state is None else state).items()}
     keys, frozen = _keys(anatomy)
-    if sum(isinstance(module, Named) for module in model.modules()) < model.adapter_record.additions:
+    if not set(model.modules()).issuperset(addition.module for addition in model.adapter_record.additions):
         raise ValueError(
             "a layer was replaced after adapt, and its part of the adapter with it; resize the embeddings or swap "
             "layers before adapting"
@@ -75,23 +81,41 @@ def _write(model: Any, folder: Folder, state: Mapping[str, Tensor] | None, write
         if key not in state or state[key].is_meta or not state[key].numel():
             raise ValueError(f"there is nothing to save for {key}: it is on the meta device, or sharded out of reach")
     tensors = {key: gathered(state[key]).detach().cpu().contiguous() for key in keys}
+    spare = [key for key in _added_keys(model, everyones=True) if resumable and key not in tensors]
+    others = {key: gathered(state[key]).detach().cpu().contiguous() for key in spare}  # for a Trainer to resume from
     labels = {"id2label": config.id2label, "problem_type": config.problem_type} if anatomy.task_head() else {}
     record = model.adapter_record
     saved = Saved(record.methods, record.name, tensors, frozen, base_model.describe(anatomy, state, tensors), labels)
     if writes:
         content = peft_format.export(anatomy, saved, head_keys(anatomy) | set(_pooler_keys(model))) or {}
         if resumable or len(content.get(files.PEFT_WEIGHTS, ())) != len(tensors):  # peft has no learned scale
-            content[files.WEIGHTS] = tensors
-        files.write(Path(folder), own_format.config_of(saved), content)
+            content[files.WEIGHTS] = tensors | others
+        files.write(Path(folder), own_format.config_of(saved) | ({"others": list(others)} if others else {}), content)
 
 
-def save(model: nn.Module, folder: Folder) -> None:
+@contextlib.contextmanager
+def _switched(model: Any, name: str | None) -> Iterator[None]:
+    before = model.adapter_record.name
+    roster.switch(model, before if name is None else name)
+    try:
+        yield
+    finally:
+        roster.switch(model, before)
+
+
+def save(model: nn.Module, folder: Folder, name: str | None = None) -> None:
     """Write what was trained, and nothing else. A kill in the middle leaves a whole checkpoint, the old or the new.
 
     The model may be compiled, or under DDP or FSDP2. Rank 0 writes; under FSDP2 every rank has to make the call.
+
+    Args:
+        name: of the adapter; by default the active one.
     """
     adapted = the_adapted(model, "save", "save_pretrained")
-    _write(adapted, folder, None, not dist.is_available() or not dist.is_initialized() or dist.get_rank() == 0, False)
+    with _switched(adapted, name):
+        _write(
+            adapted, folder, None, not dist.is_available() or not dist.is_initialized() or dist.get_rank() == 0, False
+        )
     if any(hasattr(parameter, "full_tensor") for parameter in adapted.parameters()):
         dist.barrier()
 
@@ -106,10 +130,14 @@ def _save_pretrained(
     if unknown := set(options) - {"safe_serialization", "save_function"}:  # those do nothing in transformers either
         raise TypeError(f"an adapted model saves its adapter alone, and has no option {min(unknown)}")
     _write(model, save_directory, state_dict, is_main_process, resumable=True)
+    for name in (name for name in roster.records(model) if name != model.adapter_record.name):
+        if state_dict is None or not any(map(is_sharded, model.modules())):  # only some ranks have a gathered state
+            with _switched(model, name):
+                _write(model, Path(save_directory, name), None, is_main_process, resumable=False)
 
 
 def attach(model: Any) -> None:
     """Make `save_pretrained` write the adapter. A Trainer then resumes from that, and expects no other key in it."""
-    left_out = set(model.state_dict()).difference(_keys(Anatomy(model))[0])
+    left_out = set(model.state_dict()).difference(_keys(Anatomy(model))[0], _added_keys(model, everyones=True))
     saver = functools.partial(_save_pretrained, model)
-    ADAPTED.change(model, save_pretrained=saver, _keys_to_ignore_on_save=left_out)
+    HELD.change(model, save_pretrained=saver, _keys_to_ignore_on_save=left_out)

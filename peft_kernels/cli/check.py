@@ -71,18 +71,19 @@ def _check_model(args: argparse.Namespace, backend: str) -> int:
 def run(args: argparse.Namespace) -> int:
     if args.device.type in ("meta", "mps"):
         raise common.UsageError(f"the check computes in float64, which the {args.device.type} device cannot")
-    backend = common.resolve_backend(args)
+    backend = common.resolve_backend(args, decodes=args.model is None)
     if args.model is not None:
         return _check_model(args, backend)
     if unused := model_options.given(args, (*model_options.NAMES, "steps")):
         raise common.UsageError(f"--{next(iter(unused))} needs --model")
     interpreted = backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
     dtypes = args.dtype or [name for name in common.DTYPES if not (interpreted and name == "bfloat16")]
-    problems = cases.SMALL if interpreted else cases.SMALL + cases.LARGE
+    problems = cases.DECODING if backend == "cuda" else cases.SMALL if interpreted else cases.SMALL + cases.LARGE
     chosen = common.matching(((f"{problem.op} {problem.name}", problem) for problem in problems), args.filter)
 
     rows, results = [], []
-    for problem, dtype in common.track([(problem, dtype) for problem in chosen for dtype in dtypes], "Checking"):
+    pairs = [(p, dtype) for p in chosen for dtype in dtypes if cases.can_run(p, args.device, common.DTYPES[dtype])]
+    for problem, dtype in common.track(pairs, "Checking"):
         verdicts = compare(problem, backend, args.device, common.DTYPES[dtype])
         rows.append([problem.op, problem.name, dtype, *_cells(verdicts)])
         tensors = {verdict.tensor: _as_json(verdict) for verdict in verdicts}

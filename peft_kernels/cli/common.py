@@ -62,10 +62,11 @@ def add_filter(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--filter", default="", metavar="TEXT", help="only the cases whose name contains TEXT")
 
 
-def resolve_backend(args: argparse.Namespace) -> str:
+def resolve_backend(args: argparse.Namespace, decodes: bool = False) -> str:
     """The backend that will run. Landing on the reference unasked is an error: it would only meet itself."""
     try:
-        chosen = choice.choose(choice.requested_backend(args.backend), args.device, torch.float32)
+        no_cuda = None if decodes and choice.requested_backend(args.backend) == "cuda" else "it has no kernel for this"
+        chosen = choice.choose(choice.requested_backend(args.backend), args.device, torch.float32, None, no_cuda)
         if chosen.backend == "cpu":
             native.instruction_set()
     except ValueError as error:  # an environment variable's value

@@ -1,6 +1,5 @@
-"""Adding methods to a model, and taking them out."""
+"""Making an adapter's modules, and adding them to a model."""
 
-import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -8,13 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from peft_kernels.methods import Delta, Method, Prompt, primitives
-from peft_kernels.models import call_state, gating, hooks, trimming, wiring
+from peft_kernels.models import own_heads, roster
 from peft_kernels.models.anatomy import Anatomy
-from peft_kernels.models.attention import IMPLEMENTATION
-from peft_kernels.models.changes import ADAPTED
-from peft_kernels.models.configs import switch_attention
+from peft_kernels.models.changes import HELD
 from peft_kernels.models.placing import Addition, Placer, placement
-from peft_kernels.models.record import Named, Record
+from peft_kernels.models.record import Record, check_name
+from peft_kernels.models.trimming import Options
 from peft_kernels.models.watching import keys_of_text
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -42,7 +40,6 @@ def _train_only(head: list[nn.Module], model: nn.Module) -> None:
             if parameter.dtype in _HALVES:
                 parameter.grad, parameter.data = None, parameter.data.float()
             parameter.requires_grad_(parameter.is_floating_point())
-        ADAPTED.change(module, module.register_forward_pre_hook(hooks.cast_input))
 
 
 def _train_backbone(model: Any) -> None:
@@ -63,9 +60,7 @@ class Plan:
         self.anatomy, self.name, self.methods = Anatomy(model), name, primitives(methods)
         if not self.methods:
             raise ValueError("adapt needs at least one method, as in adapt(model, MAM())")
-        if not isinstance(name, str):
-            raise TypeError(f"name must be a string, not {type(name).__name__}")
-        self.anatomy.refuse_adapted()
+        check_name(name)
         prefixes = [method for method in self.methods if isinstance(method, Delta) and method.form == "prefix"]
         prompted = self.anatomy.stacks[0].is_causal and any(isinstance(method, Prompt) for method in self.methods)
         if prompted and any(delta.composition != "gated" for delta in prefixes):
@@ -74,7 +69,6 @@ class Plan:
         self.paths = placer.paths
         self.additions = [addition for method in self.methods for addition in placer.additions(method)]
         _check_apart(self.additions, self.paths)
-        self._named = [Named(name, a.module, a.method).train(a.host.training) for a in self.additions]
         for delta in () if blank else prefixes:
             if delta.tokens is not None:
                 self._start_from_text(delta, keys_of_text(self.anatomy, delta.tokens, delta.rank))
@@ -99,41 +93,19 @@ class Plan:
             module = addition.module.to_empty(device=placement(near)["device"])
             module.load_state_dict({own: tensors[self.key(addition, own, name)] for own in module.state_dict()})
 
-    def carry_out(self, options: trimming.Options, changed: Iterable[str] = ()) -> None:
-        model, head = self.anatomy.model, self.anatomy.task_head()
+    def carry_out(self, options: Options, changed: Iterable[str] = ()) -> None:
+        model = self.anatomy.model
         frozen = tuple(key for key, parameter in model.named_parameters() if not parameter.requires_grad)
+        before = vars(model).get("adapter_record")
+        attention, frozen = (before.attention, before.frozen) if before else (model.config._attn_implementation, frozen)
         changed = tuple(dict.fromkeys((*getattr(model, "changed_weights", ()), *changed)))
-        record = Record(
-            self.name, self.methods, model.config._attn_implementation, frozen, len(self.additions), changed
-        )
-        trimming.untrim(model)
-        if record.trains_backbone:
-            _train_backbone(model)
-        else:
-            _train_only(head, model)
-        for addition, named in zip(self.additions, self._named, strict=True):
-            ADAPTED.change(addition.host, **{addition.attribute: named})
-        wiring.wire_matrices(self.additions)
-        for stack in self.anatomy.stacks:
-            wiring.wire(self.anatomy, stack, self.additions, self.name)
-        switch_attention(model, lambda config: IMPLEMENTATION)
-        ADAPTED.change(model, adapter_record=record)
+        record = Record(self.name, self.methods, attention, frozen, tuple(self.additions), changed)
+        roster.check_room(model, record)
+        if before is None:
+            own_heads.remember_base(self.anatomy)
+            _train_backbone(model) if record.trains_backbone else _train_only(self.anatomy.task_head(), model)
+        roster.add(model, record, options)
         if record.trains_backbone and model.config.dtype in _HALVES:
             model.config.dtype = torch.float32
-        if record.grid is not None and hasattr(model, "_validate_model_kwargs"):
-            ADAPTED.change(model, _validate_model_kwargs=functools.partial(gating.accept_task_ids, model))
         if getattr(model, "is_quantized", False):  # or the Trainer takes it for a model with nothing to train
-            ADAPTED.change(model, _hf_peft_config_loaded=True)
-        trimming.trim(model, options)
-
-
-def remove(model: Any) -> None:
-    """Leave a plain model. Its task head keeps its values and its float32."""
-    record: Record = model.adapter_record
-    trimming.untrim(model)
-    ADAPTED.undo(model)
-    switch_attention(model, lambda config: record.attention if config._attn_implementation == IMPLEMENTATION else None)
-    for module in model.modules():
-        call_state.remove_replay(module)
-    for key, parameter in model.named_parameters():
-        parameter.requires_grad_(key not in record.frozen)
+            HELD.change(model, _hf_peft_config_loaded=True)

@@ -101,14 +101,6 @@ class Anatomy:
         if not self.stacks:
             raise ValueError(next(iter(misplaced(model, self.stacks).values())))
 
-    def refuse_adapted(self) -> None:
-        for stack in self.stacks:
-            if stack.is_adapted:
-                earlier: Any = stack.module.adaptation
-                raise ValueError(
-                    f"the model already has the adapter {earlier.name!r}; give all methods in one call, to a base model"
-                )
-
     @property
     def kinds(self) -> tuple[str, ...]:
         """Of the sub-layers that run. A decoder that was taken out of its model keeps a cross-attention for nothing."""

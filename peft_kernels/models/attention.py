@@ -8,6 +8,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, masking_uti
 from peft_kernels import ops
 from peft_kernels.backends import choice
 from peft_kernels.models.call_state import KEYWORD, frame
+from peft_kernels.models.mixture import behind_keys
+from peft_kernels.models.record import active
 from peft_kernels.models.rows import ROWS_KEYWORD
 from peft_kernels.models.stand_in import collects_weights
 from peft_kernels.ops.arguments import product_dtype
@@ -43,9 +45,12 @@ def fused_attention(
             raise RuntimeError("a layer with a prefix was called on its own; its prefix is made by the whole model")
         if slot.layer in state.prefixes[slot.kind]:  # not while a prompt's own keys are being made
             prefix_k, prefix_v = (t.to(q.device, q.dtype) for t in state.prefixes[slot.kind][slot.layer])
+    causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal) and mask is None
+    bias, seen = kwargs.get("position_bias"), state and slot and (state.prefix_masks or {}).get(slot[:2])
+    if seen is not None and prefix_k is not None and prefix_v is not None:
+        k, v, mask, bias = behind_keys((prefix_k, prefix_v), seen, k, v, mask, bias)
+        prefix_k = prefix_v = None
     watch = None if state is None else state.watch
-    if is_causal is None:
-        is_causal = getattr(module, "is_causal", True)
     gate_option: dict[str, Any] = {"return_gate": watch is not None}
     cu_seqlens, cu_seqlens_k = kwargs.get("offsets", (None, None))
     out: Any = ops.prefix_attention(
@@ -55,12 +60,12 @@ def fused_attention(
         prefix_k,
         prefix_v,
         mask=mask,
-        causal=bool(is_causal) and mask is None,  # a mask holds the causal pattern itself
+        causal=causal,  # a mask holds the causal pattern itself
         scale=scaling,
         dropout=dropout,
         gated=slot is None or slot.gated,
         softcap=None if getattr(module, "ignores_softcap", False) else kwargs.get("softcap"),  # as SDPA does
-        position_bias=kwargs.get("position_bias"),
+        position_bias=bias,
         cu_seqlens=cu_seqlens,
         cu_seqlens_k=cu_seqlens_k,
         backend=None if state is None else state.backend,
@@ -70,7 +75,7 @@ def fused_attention(
         out, gate = out
         watch(module, k, v, mask, gate)
     out = out.transpose(1, 2)
-    for adapter in getattr(module, "head_adapter", {}).values():
+    if (adapter := active(module, "head_adapter")) is not None:
         out = adapter(q.transpose(1, 2), out)
     return out.contiguous(), None
 

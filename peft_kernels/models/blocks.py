@@ -32,10 +32,14 @@ _JOINS = tuple(f"{family}{kind}Output" for family in ("Bert", "Roberta", "XLMRob
 _GATED = tuple(f"{family}MLP" for family in ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma2", "Gemma3"))
 
 
-def _runs_fused(x: Any, dropout: float = 0.0, limit: str | None = None) -> bool:
+def _is_ordinary(x: Any) -> bool:
     if torch.compiler.is_compiling() or type(x) is not Tensor or x.is_nested or x.layout != torch.strided:
         return False
-    if not x.dim() or not x.numel() or dropout == 1 or (not dropout and choice.too_small(x)):
+    return bool(x.dim() and x.numel())
+
+
+def _runs_fused(x: Any, dropout: float = 0.0, limit: str | None = None) -> bool:
+    if not _is_ordinary(x) or dropout == 1 or (not dropout and choice.too_small(x)):
         return False
     return choice.prefers_op(choice.requested_backend(), x.device, x.dtype, limit)
 
@@ -121,7 +125,7 @@ def _may_take(dtype: torch.dtype, requested: str) -> bool:
 def _takes(x: Any, weight: Tensor) -> bool:
     if not weight.is_cpu or not isinstance(x, Tensor) or type(weight) not in (nn.Parameter, Tensor):
         return False
-    if weight.itemsize > 2 and not (_runs_fused(x) and products.takes(x.numel() // x.shape[-1], weight)):
+    if weight.itemsize > 2 and not (_is_ordinary(x) and products.takes(x.numel() // x.shape[-1], weight)):
         return False
     alike = x.is_cpu and x.dtype == weight.dtype and x.shape[-1:] == weight.shape[1:]
     return alike and autocast_dtype(x.device) in (None, x.dtype) and _may_take(x.dtype, choice.requested_backend())

@@ -41,6 +41,10 @@ class CallState(NamedTuple):
     cache: Any = None  # in which peft handed over its prefixes
     gating: Gating | None = None
     watch: Callable[..., None] | None = None  # called with each attention, its keys, values and mask, and λ
+    choice: Any = None  # the adapter's name, or a `Mixture`
+    prefix_masks: dict[tuple[str, int], Tensor] | None = (
+        None  # by kind and layer, where rows' prefixes differ in length
+    )
 
 
 def remembered(cache: Any, name: str, make: Callable[[], Any]) -> Any:
@@ -59,6 +63,12 @@ class _Frame(threading.local):
 
     def __init__(self) -> None:
         self.open(None, None)
+        self.outside: Any = None  # the running model's `Mixture`, for what lies outside its layers
+
+    @property
+    def choice(self) -> Any:
+        """None stands for the active adapter."""
+        return self.outside if self.state is None else self.state.choice
 
     def open(self, layer: nn.Module | None, state: CallState | None) -> None:
         self.layer, self.state = layer, state
@@ -67,6 +77,12 @@ class _Frame(threading.local):
 
 
 frame = _Frame()
+
+
+def chosen(host: nn.Module, attribute: str) -> Any:
+    """The module there of this pass's adapter, or None. In a mixed batch it is None too."""
+    named: Any = host._modules.get(attribute)
+    return None if named is None else named._modules.get(frame.choice or named._active)
 
 
 class Replay:
@@ -95,7 +111,7 @@ class Replay:
         def run(*values: Tensor) -> Any:
             tensors = iter(values[count:])
             prefixes = {slot.kind: {slot.layer: (next(tensors), next(tensors))} for slot in slots}
-            own_state = {KEYWORD: CallState(state.backend, prefixes, state.cache, gating)} if state else {}
+            own_state = {KEYWORD: state._replace(prefixes=prefixes, gating=gating)} if state else {}
             if framed:
                 frame.open(self.layer, own_state.get(KEYWORD))
             try:

@@ -29,6 +29,11 @@ class Ledger:
                 changes.added.append(name)
             setattr(module, name, value)
 
+    def drop(self, module: nn.Module, name: str) -> None:
+        """Undo one added attribute."""
+        vars(module)[self.key].added.remove(name)
+        delattr(module, name)
+
     def undo(self, model: nn.Module) -> None:
         for module in list(model.modules()):
             changes = vars(module).pop(self.key, _Changes())
@@ -40,4 +45,5 @@ class Ledger:
                 setattr(module, name, value)
 
 
-FUSED, ADAPTED, TRIMMED = Ledger("fused_changes"), Ledger("adapted_changes"), Ledger("trimmed_changes")
+FUSED, TRIMMED = Ledger("fused_changes"), Ledger("trimmed_changes")
+HELD, ADAPTED = Ledger("held_changes"), Ledger("adapted_changes")  # adapters' modules, and the hooks that run them

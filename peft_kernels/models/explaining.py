@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from peft_kernels.backends import trust
 from peft_kernels.models import layer_reports
 from peft_kernels.models.anatomy import Anatomy, find_stacks
 from peft_kernels.models.fusing import check_module
@@ -41,6 +42,7 @@ class Explanation:
                 f"  adapter: {self.adapter:,} ({self.adapter / max(self.base, 1):.2%} of the base)",
                 f"  task head: {self.head:,}",
                 *(("last call:", *(f"  {line}" for line in self.last_call)) if self.last_call else ()),
+                *trust.faults(),
             ]
         )
 
@@ -82,7 +84,8 @@ def explain(model: nn.Module) -> Explanation:
         names.append(anatomy.model.adapter_record.name)
         added = [m for named in anatomy.model.modules() if isinstance(named, Named) for m in named.values()]
         own_head = sum(_count(module, recurse=False) for module in anatomy.task_head())
-        adapter += sum(m.length * m.features if isinstance(m, PrefixNetwork) else _count(m) for m in added)
+        own = [named[names[-1]] for named in anatomy.model.modules() if names[-1] in vars(named).get("_methods", ())]
+        adapter += sum(m.length * m.features if isinstance(m, PrefixNetwork) else _count(m) for m in own)
         head, base = head + own_head, base - own_head - sum(map(_count, added))
     return Explanation(
         model=type(model).__name__,

@@ -151,8 +151,3 @@ def gate_of(network: Any, slot: GateSlot, gating: Gating, layer: Any, x: Tensor,
     if gating.made is not None:
         gating.made[slot.layer] = gate if found.last is None else gate[found.last.to(h.device)]
     return gate
-
-
-def accept_task_ids(model: Any, arguments: dict[str, Any]) -> None:
-    """Stands in for the check by which `generate` refuses arguments that `forward` does not name."""
-    type(model)._validate_model_kwargs(model, {name: value for name, value in arguments.items() if name != TASK_IDS})

@@ -18,21 +18,26 @@ from peft_kernels.models.call_state import (
     PROMPT_KEYWORD,
     WATCH_KEYWORD,
     CallState,
+    chosen,
     frame,
     prepare_replay,
     remembered,
 )
+from peft_kernels.models.changes import ADAPTED
+from peft_kernels.models.mixture import ADAPTER_NAMES, Mixture, batch_size
 from peft_kernels.nn.prefix import KeysAndValues
 
 Keywords = dict[str, Any]
+Prefixes = dict[str, dict[int, KeysAndValues]]  # by kind of attention, then layer
 
 
 @dataclass(frozen=True)
 class Adaptation:
     """What a stack needs to begin a pass. It holds this as `adaptation`."""
 
-    name: str
-    networks: tuple[tuple[str, str, tuple[int, ...]], ...]  # each prefix's attribute, kind of attention and layers
+    networks: tuple[tuple[str, str, str, tuple[int, ...]], ...]  # each prefix's adapter, attribute, kind and layers
+    obstacles: dict[str, str | None]  # every adapter, with why a batch cannot mix it
+    layers: str  # the path to their list
     grid: HyperGrid | None  # the model's
     gated: bool  # whether it reaches this stack
     needs_attention: bool  # ours, for a method at its heads
@@ -47,11 +52,34 @@ def by_name(parameters: tuple[str, ...], args: tuple[Any, ...], kwargs: Keywords
     return {**dict(zip(parameters, args, strict=False)), **kwargs}
 
 
-def _prefixes(stack: Any) -> dict[str, dict[int, KeysAndValues]]:
-    prefixes: dict[str, dict[int, KeysAndValues]] = {"self": {}, "cross": {}}
-    for attribute, kind, layers in stack.adaptation.networks:
-        prefixes[kind].update(zip(layers, getattr(stack, attribute)[stack.adaptation.name](), strict=True))
+def _prefixes(stack: Any, name: str) -> Prefixes:
+    prefixes: Prefixes = {"self": {}, "cross": {}}
+    for _, attribute, kind, layers in (network for network in stack.adaptation.networks if network[0] == name):
+        prefixes[kind].update(zip(layers, getattr(stack, attribute)[name](), strict=True))
     return prefixes
+
+
+def _mixed_prefixes(stack: Any, mixture: Mixture, batch: int) -> tuple[Prefixes, dict[tuple[str, int], Tensor]]:
+    each, masks = [_prefixes(stack, name) for name in mixture.names], {}
+    prefixes: Prefixes = {"self": {}, "cross": {}}
+    for kind, layer in dict.fromkeys((kind, layer) for own in each for kind in own for layer in own[kind]):
+        prefixes[kind][layer], seen = mixture.prefix([own[kind].get(layer) for own in each], batch)
+        if seen is not None:
+            masks[kind, layer] = seen
+    return prefixes, masks
+
+
+def _choice(stack: Any, arguments: Keywords) -> str | Mixture:
+    own: Adaptation = stack.adaptation
+    name, names = stack.active_name, arguments.get(ADAPTER_NAMES)
+    if names is None:
+        return name
+    mixture = names if isinstance(names, Mixture) else Mixture(names, own.obstacles, batch_size(arguments))
+    if own.obstacles[name]:
+        raise ValueError(f"{own.obstacles[name]}, and it is the active one; call pk.set_adapter first")
+    for layer in stack.get_submodule(own.layers):  # a model with one adapter does without frames until now
+        open_frame(layer)
+    return mixture
 
 
 def _behind(prefix: KeysAndValues | None, prompt: KeysAndValues) -> KeysAndValues:
@@ -78,11 +106,18 @@ def begin_pass(stack: Any, args: tuple[Any, ...], kwargs: Keywords) -> tuple[Any
             arguments["use_cache"] = stack.config.use_cache and not checkpoints
         gates = gating.begin(own.grid, own.causal, own.masked, own.inserted, arguments)
     cache = gating.cache_in(arguments) if own.causal and own.networks else None
-    prefixes = remembered(cache, "prefixes", lambda: _prefixes(stack))
+    choice, masks = _choice(stack, arguments), None
+    if isinstance(choice, Mixture):
+        batch = batch_size(arguments) or len(choice.rows)
+        prefixes, masks = choice.kept((id(stack), batch), lambda: _mixed_prefixes(stack, choice, batch))
+    else:
+        prefixes = remembered(cache, f"prefixes {choice}", lambda: _prefixes(stack, choice))
     if prompt := kwargs.get(PROMPT_KEYWORD):
         prefixes = {**prefixes, "self": {i: _behind(prefixes["self"].get(i), keys) for i, keys in prompt.items()}}
-    state = CallState(requested_backend(), prefixes, gating=gates, watch=kwargs.get(WATCH_KEYWORD))
-    rest = {name: value for name, value in kwargs.items() if name not in (PROMPT_KEYWORD, WATCH_KEYWORD)}
+    state = CallState(
+        requested_backend(), prefixes, gating=gates, watch=kwargs.get(WATCH_KEYWORD), choice=choice, prefix_masks=masks
+    )
+    rest = {name: value for name, value in kwargs.items() if name not in (PROMPT_KEYWORD, WATCH_KEYWORD, ADAPTER_NAMES)}
     return args, {**rest, KEYWORD: state}
 
 
@@ -110,11 +145,37 @@ def note_residual(entrance: Any, args: tuple[Any, ...], kwargs: Keywords) -> Non
     frame.residual = _input(args, kwargs)
 
 
+def open_frame(layer: Any) -> None:
+    if "opens_frame" not in vars(layer):
+        entering = layer.register_forward_pre_hook(enter_layer, with_kwargs=True)
+        ADAPTED.change(layer, entering, layer.register_forward_hook(leave_layer, always_call=True), opens_frame=True)
+
+
+def _added(host: Any, attribute: str, x: Tensor, h: Tensor, after_norm: bool = False) -> Tensor:
+    """h, plus this pass's adapter on x, if it has one there."""
+    if isinstance(frame.choice, Mixture):
+        return frame.choice.update(getattr(host, attribute), x, h, after_norm)
+    adapter = chosen(host, attribute)
+    return h if adapter is None else adapter(x, residual=h)
+
+
+def _sequential(result: Any, h: Tensor) -> Tensor:
+    choice, methods = frame.choice or result.sequential._active, result.sequential._methods
+    names = choice.names if isinstance(choice, Mixture) else [choice]
+    kinds = {methods[name].after_norm for name in names if name in methods}
+    if False in kinds:
+        h = _added(result, "sequential", h, h)
+    if True not in kinds:
+        return h
+    if frame.layer is None or frame.residual is None:
+        raise RuntimeError("a sub-layer with a Pfeiffer adapter was called on its own; it needs its layer's norm")
+    return _added(result, "sequential", frame.layer.get_submodule(result.norm_path)(frame.residual + h), h, True)
+
+
 def add_to_residual(join: Any, args: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
     """LN(h + x) becomes LN(h + x + A(x))."""
     inner, x = args
-    [adapter] = join.parallel.values()
-    return inner, adapter(x, residual=x)
+    return inner, _added(join, "parallel", x, x)
 
 
 def change_result(result: Any, args: tuple[Any, ...], kwargs: Keywords, output: Any) -> Any:
@@ -122,16 +183,10 @@ def change_result(result: Any, args: tuple[Any, ...], kwargs: Keywords, output: 
     h = output[0] if isinstance(output, tuple) else output
     if hasattr(result, "result_dropout"):
         h = result.result_dropout(h)
-    for adapter in getattr(result, "sequential", {}).values():
-        if not hasattr(result, "norm_path"):
-            h = adapter(h, residual=h)
-        elif frame.layer is None or frame.residual is None:
-            raise RuntimeError("a sub-layer with a Pfeiffer adapter was called on its own; it needs its layer's norm")
-        else:
-            h = adapter(frame.layer.get_submodule(result.norm_path)(frame.residual + h), residual=h)
-    for adapter in getattr(result, "parallel", {}).values():
-        x = frame.ffn_input if hasattr(result, "weight") else _input(args, kwargs)
-        h = adapter(x, residual=h)
+    if hasattr(result, "sequential"):
+        h = _sequential(result, h)
+    if hasattr(result, "parallel"):
+        h = _added(result, "parallel", frame.ffn_input if hasattr(result, "weight") else _input(args, kwargs), h)  # type: ignore[arg-type]
     return (h, *output[1:]) if isinstance(output, tuple) else h
 
 

@@ -61,20 +61,21 @@ def _limit(host: nn.Module, module: Any) -> str | None:
 
 
 def of_adapting(anatomy: Anatomy, paths: Paths) -> Iterator[Layer]:
-    """In the model's order."""
+    """Of the active adapter, in the model's order."""
+    own = anatomy.model.adapter_record.name
     heads: dict[Any, str] = {a: "attention" for stack in anatomy.stacks for a, _ in stack.modules("self", "cross")}
     for stack in anatomy.stacks:
         adaptation: Any = stack.module.adaptation
-        for attribute, kind, layers in adaptation.networks:
+        for name, attribute, kind, layers in (network for network in adaptation.networks if network[0] == own):
             attentions = [attention for attention, _ in stack.modules(kind)]
-            heads |= {attentions[index]: str(getattr(stack.module, attribute)._method) for index in layers}
+            heads |= {attentions[index]: str(getattr(stack.module, attribute)._methods[name]) for index in layers}
     for host in anatomy.model.modules():
         if host in heads and (implementation := host.config._attn_implementation) != IMPLEMENTATION:
             yield Layer(paths[host], heads[host], "none", f"the attention implementation is {implementation!r}")
         elif host in heads:
             yield Layer(paths[host], heads[host], *_backend(host, head_size_limit(anatomy.kv_shape(host)[1])))
-        for named in (child for child in host.children() if isinstance(child, Named)):
-            [module], method = named.values(), str(named._method)
+        for named in (child for child in host.children() if isinstance(child, Named) and own in child._methods):
+            module, method = named[own], str(named._methods[own])
             if isinstance(module, (BiasChange, PromptVectors)):
                 yield Layer(paths[host], method, "torch", "it needs no kernel")
             elif not isinstance(module, PrefixNetwork):

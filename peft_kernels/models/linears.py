@@ -12,9 +12,11 @@ from transformers.pytorch_utils import Conv1D
 
 from peft_kernels import ops
 from peft_kernels.models import blocks, siblings
-from peft_kernels.models.call_state import frame
+from peft_kernels.models.call_state import chosen, frame
 from peft_kernels.models.changes import ADAPTED
 from peft_kernels.models.gating import gate_of
+from peft_kernels.models.mixture import Mixture
+from peft_kernels.models.record import active
 from peft_kernels.models.swapping import is_just
 
 LINEARS = (nn.Linear, Conv1D)
@@ -32,7 +34,7 @@ def shape_of(linear: Any) -> tuple[int, int]:
 
 def _bias(linear: Any) -> Tensor | None:
     bias = linear.bias
-    for change in getattr(linear, "bitfit", {}).values():
+    if (change := active(linear, "bitfit")) is not None:
         bias = change(linear.weight.new_zeros(shape_of(linear)[0]) if bias is None else bias)
     return bias
 
@@ -41,7 +43,7 @@ def _gated(linear: Any, h: Tensor) -> Tensor:
     state, x, residual = frame.state, frame.ffn_input, frame.residual
     if state is None or state.gating is None or x is None:
         raise RuntimeError("a layer with HyperGrid was called on its own; the whole model finds its sequences")
-    [network] = linear.hypergrid.values()
+    network = active(linear, "hypergrid")
     gate = gate_of(network, linear.gate_slot, state.gating, frame.layer, x, h)
     frame.ffn_input, frame.residual = x, residual  # a learned x0 has been through the FFN's first matrix since
     offsets = state.gating.sequences.offsets
@@ -51,18 +53,22 @@ def _gated(linear: Any, h: Tensor) -> Tensor:
 
 def _shared_update(linear: Any) -> Any:
     """The update, where its weights may be read without calling it: FSDP2 gathers them in a pre-hook."""
-    updates = getattr(linear, "lora", {}).values() if isinstance(linear, Adapted) else ()
-    return next((u for u in updates if not (u._forward_pre_hooks or u._forward_hooks)), None)
+    update = chosen(linear, "lora") if isinstance(linear, Adapted) and active(linear, "hypergrid") is None else None
+    return None if update is None or update._forward_pre_hooks or update._forward_hooks else update
+
+
+def _mixed(linear: Any, x: Tensor, y: Tensor) -> Tensor:
+    choice = frame.choice
+    return choice.update(linear.lora, x, y) if isinstance(choice, Mixture) and "lora" in linear._modules else y
 
 
 class Adapted(nn.Module):
     def forward(self: Any, x: Tensor) -> Tensor:
         if (result := siblings.take_result(self, x)) is not None:
             return result
-        gated = _gated(self, x) if hasattr(self, "hypergrid") else None
-        if not hasattr(self, "lora"):
-            return blocks.linear(x, weight_of(self), _bias(self)) if gated is None else gated
-        [update] = self.lora.values()
+        gated = _gated(self, x) if active(self, "hypergrid") is not None else None
+        if (update := chosen(self, "lora")) is None:
+            return _mixed(self, x, blocks.linear(x, weight_of(self), _bias(self))) if gated is None else gated
         if gated is not None:
             return update(x, base=gated)
         others = [other for other in siblings.take_waiting(self) if _shared_update(other) is not None]
@@ -86,9 +92,9 @@ _CLASSES: dict[type, type] = {nn.Linear: AdaptedLinear, Conv1D: AdaptedConv1D}
 
 
 def _add_to_result(module: Any, args: tuple[Tensor, ...], y: Tensor) -> Tensor:
-    for update in getattr(module, "lora", {}).values():
-        y = update(args[0], base=y)
-    for change in getattr(module, "bitfit", {}).values():
+    update = chosen(module, "lora")
+    y = _mixed(module, args[0], y) if update is None else update(args[0], base=y)
+    if (change := active(module, "bitfit")) is not None:
         y = change(y, 1 if isinstance(module, (nn.Conv1d, nn.Conv2d)) else -1)
     return y
 

@@ -11,6 +11,7 @@ from peft_kernels.methods.scope import Scope
 from peft_kernels.models import linears
 from peft_kernels.models.anatomy import Anatomy, FoundStack, find_module
 from peft_kernels.models.families import SubLayer
+from peft_kernels.models.record import Named
 from peft_kernels.nn import Adapter, HeadAdapter, HyperGate, LoRAUpdate, PrefixNetwork
 from peft_kernels.nn.vectors import BiasChange, PromptVectors
 
@@ -78,7 +79,8 @@ class Placer:
 
     def __init__(self, anatomy: Anatomy, blank: bool) -> None:
         self.anatomy, self.blank, self.width = anatomy, blank, anatomy.model.config.hidden_size
-        self.paths = {module: path for path, module in anatomy.model.named_modules()}
+        added = {inner for named in anatomy.model.modules() if isinstance(named, Named) for inner in named.modules()}
+        self.paths = {module: path for path, module in anatomy.model.named_modules() if module not in added}
 
     def _near(self, module: nn.Module) -> dict[str, Any]:
         return placement(module) | ({"device": "meta"} if self.blank else {})
@@ -181,7 +183,11 @@ class Placer:
             modules = matrices + [place.at(place.sublayer.norm) for place in places if place.sublayer.norm]
         else:
             outside = {*self.anatomy.task_head(), *self.anatomy.lm_head()}
-            modules = [module for module in self.anatomy.model.base_model.modules() if module not in outside]
+            modules = [
+                module
+                for module in self.anatomy.model.base_model.modules()
+                if module in self.paths and module not in outside
+            ]
         sizes = {m: len(bias) for m in modules if isinstance(bias := getattr(m, "bias", None), nn.Parameter)}
         for module, size in (sizes or {matrix: linears.shape_of(matrix)[0] for matrix in matrices}).items():
             yield Addition(module, "bitfit", BiasChange(size, **self._near(module)), method)

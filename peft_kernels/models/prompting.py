@@ -14,14 +14,14 @@ from peft_kernels.models import hooks
 from peft_kernels.models.call_state import PROMPT_KEYWORD, WATCH_KEYWORD, remembered
 from peft_kernels.models.gating import TASK_IDS, cache_in
 from peft_kernels.models.hooks import Keywords
+from peft_kernels.models.record import active
 from peft_kernels.models.sequences import is_packed, real_tokens
 
 _COLUMNS_KEYWORD = "peft_kernels_columns"  # [B, S]: where the input's tokens lie once the prompt is in
 
 
 def _vectors(host: Any, like: Tensor) -> Tensor:
-    [vectors] = host.prompt.values()
-    return vectors(like)
+    return active(host, "prompt")(like)
 
 
 def _tokens(arguments: Keywords) -> Tensor:
@@ -112,7 +112,7 @@ def append_to_states(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def drop_appended(stack: Any, args: Any, output: Any) -> Any:
-    [vectors] = next(module.prompt for module in stack.modules() if hasattr(module, "prompt")).values()
+    vectors = next(active(module, "prompt") for module in stack.modules() if hasattr(module, "prompt"))
     length = output[0].shape[1] - len(vectors.embedding)
     return map_states(output, lambda states: states[:, :length])
 
@@ -144,7 +144,7 @@ def run_prompt_first(host: Any, args: tuple[Any, ...], kwargs: Keywords) -> tupl
     )
     if isinstance(ids, Tensor) and ids.shape[:1] != tokens.shape[:1]:
         raise ValueError(f"{TASK_IDS} has shape {list(ids.shape)}; with a prompt it takes one id for each row")
-    keys = remembered(cache if ids is None else None, "prompt", lambda: _prompt_keys(host, ids))
+    keys = remembered(cache if ids is None else None, f"prompt {host.prompt._active}", lambda: _prompt_keys(host, ids))
     if "position_ids" in host.forward_parameters:
         past, length = 0 if cache is None else cache.get_seq_length(), next(iter(keys.values()))[0].shape[-2]
         _check_room(host, tokens.shape[1] + (past if isinstance(past, int) else 0), length)

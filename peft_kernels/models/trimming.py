@@ -18,6 +18,7 @@ from peft_kernels.models.changes import TRIMMED
 from peft_kernels.models.families import BUILT_IN, FAMILIES, Stack
 from peft_kernels.models.gating import cache_in
 from peft_kernels.models.hooks import Keywords, by_name
+from peft_kernels.models.mixture import ADAPTER_NAMES
 from peft_kernels.models.rows import Packing
 from peft_kernels.models.stand_in import ORIGINALS
 from peft_kernels.models.swapping import is_watched, own_class, unswap
@@ -72,6 +73,8 @@ def _call_obstacle(model: Any, arguments: Keywords) -> str | None:
         return "the call is a step of generation, or asks for some logits only"
     if cache is not None and not hasattr(getattr(cache, "self_attention_cache", cache), "shared_prefix"):
         return "the call brings a cache"
+    if arguments.get(ADAPTER_NAMES) is not None:
+        return "its rows have different adapters"
     if arguments.get("encoder_hidden_states") is not None:
         return "the call brings an encoder's states"
     if (

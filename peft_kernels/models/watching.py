@@ -13,6 +13,8 @@ from peft_kernels.models.anatomy import Anatomy, find_stacks
 from peft_kernels.models.attention import IMPLEMENTATION
 from peft_kernels.models.call_state import KEYWORD, WATCH_KEYWORD, CallState
 from peft_kernels.models.configs import switched_attention
+from peft_kernels.models.mixture import ADAPTER_NAMES
+from peft_kernels.models.record import BASE
 from peft_kernels.models.sequences import real_tokens
 from peft_kernels.nn.prefix import KeysAndValues
 
@@ -30,7 +32,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def keys_of_text(anatomy: Anatomy, tokens: Iterable[int], length: int) -> dict[nn.Module, KeysAndValues]:
-    """By attention, in a model that is not yet adapted. Both stacks of an encoder-decoder read the text."""
+    """By attention, without any adapter. Both stacks of an encoder-decoder read the text."""
     model, base = anatomy.model, anatomy.model.base_model
     if anatomy.embedder(anatomy.stacks[0]) is None:
         raise ValueError(f"a prefix cannot start from text, since {type(model).__name__} reads none")
@@ -44,8 +46,9 @@ def keys_of_text(anatomy: Anatomy, tokens: Iterable[int], length: int) -> dict[n
     found: dict[nn.Module, KeysAndValues] = {}
     state = CallState(requested_backend(), {}, watch=lambda module, k, v, *_: found.update({module: (k[0], v[0])}))
     names = ("input_ids", "decoder_input_ids")[: len(anatomy.stacks)]
+    own = {WATCH_KEYWORD: state.watch, ADAPTER_NAMES: [BASE]} if anatomy.stacks[0].is_adapted else {KEYWORD: state}
     with evaluating(model), switched_attention(model, IMPLEMENTATION):
-        base(**dict.fromkeys(names, torch.tensor([ids], device=model.device)), **{KEYWORD: state})
+        base(**dict.fromkeys(names, torch.tensor([ids], device=model.device)), **own)
     return found
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -15,7 +15,7 @@ from peft_kernels.models.changes import ADAPTED
 from peft_kernels.models.families import SubLayer
 from peft_kernels.models.gating import GateSlot
 from peft_kernels.models.placing import Addition
-from peft_kernels.models.stand_in import original_of
+from peft_kernels.models.stand_in import ORIGINALS
 
 
 def _parameters(module: nn.Module) -> tuple[str, ...]:
@@ -66,15 +66,15 @@ def _wire_sublayer(layer: nn.Module, sublayer: SubLayer, methods: list[Any]) -> 
     return normed or reads_input or not sublayer.keywords
 
 
-def _wire_layer(layer: nn.Module, sublayers: list[SubLayer], additions: Sequence[Addition]) -> None:
-    own = [(addition, place.sublayer) for addition in additions for place in addition.places if place.layer is layer]
+def _wire_layer(
+    layer: nn.Module, sublayers: list[SubLayer], own: list[tuple[Addition, SubLayer]], several: bool
+) -> None:
+    """With `several` adapters, every part needs the frame, to know the pass's choice."""
     if any(addition.attribute in ("parallel", "sequential") for addition, _ in own):
         _move_dropouts(layer, sublayers)
     framed = [_wire_sublayer(layer, s, [addition.method for addition, at in own if at is s]) for s in sublayers]
-    if any(framed):
-        ADAPTED.change(layer, opens_frame=True)
-        _before(layer, hooks.enter_layer, with_kwargs=True)
-        _after(layer, hooks.leave_layer, always_call=True)
+    if several or any(framed):
+        hooks.open_frame(layer)
 
 
 def _wire_prompt(anatomy: Anatomy, stack: FoundStack, host: nn.Module) -> None:
@@ -92,14 +92,25 @@ def _wire_prompt(anatomy: Anatomy, stack: FoundStack, host: nn.Module) -> None:
             _after(module, prompting.drop_inserted, with_kwargs=True)
 
 
-def wire(anatomy: Anatomy, stack: FoundStack, additions: Sequence[Addition], name: str) -> None:
-    """The additions are on their hosts already. The configuration still names the model's own attention."""
-    own = [addition for addition in additions if addition.places and addition.places[0].stack is stack]
+def wire(
+    anatomy: Anatomy, stack: FoundStack, running: Mapping[str, Sequence[Addition]], obstacles: dict[str, str | None]
+) -> None:
+    """The additions, by their adapter's name, are on their hosts already."""
+    additions = [addition for some in running.values() for addition in some]
+    named = [
+        (name, a)
+        for name, some in running.items()
+        for a in some
+        if a.places and a.places[0].stack.module is stack.module
+    ]
+    own = [addition for _, addition in named]
     prompt = next((a for a in additions if isinstance(a.method, Prompt) and stack is anatomy.stacks[0]), None)
     if prompt is not None:
         _wire_prompt(anatomy, stack, prompt.host)
-    networks = [a for a in own if isinstance(a.method, Delta) and a.method.form == "prefix"]
-    for addition in networks:
+    networks = [(name, a) for name, a in named if isinstance(a.method, Delta) and a.method.form == "prefix"]
+    for _, addition in sorted(
+        networks, key=lambda network: obstacles[network[0]] is not None
+    ):  # the active one decides
         gated = isinstance(addition.method, Delta) and addition.method.composition == "gated"
         for place in addition.places:
             slot = PrefixSlot(place.sublayer.kind, place.position, gated)
@@ -107,13 +118,17 @@ def wire(anatomy: Anatomy, stack: FoundStack, additions: Sequence[Addition], nam
     gates = [addition for addition in own if addition.attribute == "hypergrid"]
     for index, (host, *_, [place]) in enumerate(gates):
         ADAPTED.change(host, gate_slot=GateSlot(index, tuple(place.inputs), str(place.sublayer.activation)))
+    original = anatomy.model.adapter_record.attention
     for attention, _ in stack.modules("self", "cross"):
-        ADAPTED.change(attention, ignores_softcap=original_of(attention.config) == "sdpa")
+        ADAPTED.change(attention, ignores_softcap=ORIGINALS.get(original, original) == "sdpa")
 
     inserted = prompt is not None and not stack.is_causal and anatomy.embedder(stack) is not None
     adaptation = hooks.Adaptation(
-        name=name,
-        networks=tuple((a.attribute, a.places[0].sublayer.kind, tuple(p.position for p in a.places)) for a in networks),
+        obstacles=obstacles,
+        layers=stack.entry.layers,
+        networks=tuple(
+            (name, a.attribute, a.places[0].sublayer.kind, tuple(p.position for p in a.places)) for name, a in networks
+        ),
         grid=next((a.method for a in additions if isinstance(a.method, HyperGrid)), None),
         gated=bool(gates),
         needs_attention=any(
@@ -130,8 +145,11 @@ def wire(anatomy: Anatomy, stack: FoundStack, additions: Sequence[Addition], nam
     _before(stack.module, hooks.begin_pass, with_kwargs=True)
     if gates and stack.is_causal:
         _after(stack.module, hooks.end_pass, with_kwargs=True)
+    by_layer: dict[nn.Module, list[tuple[Addition, SubLayer]]] = {}
+    for addition, place in ((addition, place) for addition in own for place in addition.places):
+        by_layer.setdefault(place.layer, []).append((addition, place.sublayer))
     for layer, sublayers in stack.layers.items():
-        _wire_layer(layer, sublayers, own)
+        _wire_layer(layer, sublayers, by_layer.get(layer, []), len(obstacles) > 1)
 
 
 def wire_matrices(additions: Sequence[Addition]) -> None:

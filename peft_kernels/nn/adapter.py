@@ -96,6 +96,10 @@ class Adapter(nn.Module):
         nn.init.zeros_(self.down_bias)
         nn.init.zeros_(self.up_bias)
 
+    def as_update(self) -> ops.Update:
+        dropout = self.dropout if self.training else 0.0
+        return ops.Update(self.down, self.up, self.scale, self.activation, self.down_bias, self.up_bias, dropout)
+
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         check_tensor("x", x, None, FLOATS)
         dtype = product_dtype(x)

@@ -45,6 +45,9 @@ class LoRAUpdate(nn.Module):
         up, scale = (self.up * self.scale, 1.0) if isinstance(self.scale, Tensor) else (self.up, self.scale)
         return ops.Projection(weight, bias, self.down, up, base, scale, self.dropout if self.training else 0.0)
 
+    def as_update(self) -> ops.Update:
+        return ops.Update(self.down, self.up, self.scale, input_dropout=self.dropout if self.training else 0.0)
+
     def forward(
         self, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, base: Tensor | None = None
     ) -> Tensor:

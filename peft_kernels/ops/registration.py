@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-_LAUNCHERS = {"cpu": "cpu", "triton": "triton_launch"}
+_LAUNCHERS = {"cpu": "cpu", "triton": "triton_launch", "cuda": "cuda"}
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Blocks of a matrix's rows, for the Triton kernels that make no product."""
+"""Blocks of a dense matrix's rows, in a Triton kernel."""
 
 import triton
 import triton.language as tl
@@ -18,9 +18,14 @@ def dense(tensor: Tensor | None) -> Tensor | None:
 
 
 @triton.jit
+def load_raw(p_matrix: tl.tensor, o_row: tl.tensor, o_col: tl.tensor, rows: tl.tensor, COLS: tl.constexpr) -> tl.tensor:
+    """With zeros outside. `o_row` is int64 [n, 1], and `o_col` is [1, m]."""
+    return tl.load(p_matrix + o_row * COLS + o_col, (o_row < rows) & (o_col < COLS), 0.0)
+
+
+@triton.jit
 def load(p_matrix: tl.tensor, o_row: tl.tensor, o_col: tl.tensor, rows: tl.tensor, COLS: tl.constexpr) -> tl.tensor:
-    """As float32, with zeros outside. `o_row` is int64 [n, 1], and `o_col` is [1, m]."""
-    return tl.load(p_matrix + o_row * COLS + o_col, (o_row < rows) & (o_col < COLS), 0.0).to(tl.float32)
+    return load_raw(p_matrix, o_row, o_col, rows, COLS).to(tl.float32)
 
 
 @triton.jit

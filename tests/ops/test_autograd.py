@@ -13,8 +13,9 @@ from peft_kernels.backends import rng
 from peft_kernels.bench import peers
 from peft_kernels.bench.ops import training_step
 from peft_kernels.bench.timing import peak_bytes, saved_for_backward
+from peft_kernels.check import cases
 from peft_kernels.check.compare import evaluate
-from peft_kernels.check.problems import Activate, AddNorm, Attention, Grid, Lora, Loss, LowRank
+from peft_kernels.check.problems import Activate, AddNorm, Attention, Gathered, Grid, Lora, Loss, LowRank
 from peft_kernels.ops.lora_linear import library as lora_library
 from peft_kernels.ops.lora_linear.call import Call
 
@@ -24,6 +25,7 @@ LORA = Lora("", rows=20, width=32, outs=(24, 16), ranks=(8, 16), dropouts=(0.2, 
 GRID = Grid("", batch=2, length=20, width=32, out=24, grid=(3, 4))
 ACTIVATE = Activate("", rows=20, width=32, dropout=0.2)
 NORM = AddNorm("", rows=20, width=32, dropout=0.2)
+GATHERED = Gathered("", length=7, width=32, out=24, dropout=0.2)
 PROBLEMS = [
     ATTENTION,
     replace(ATTENTION, name="ungated", gated=False),
@@ -39,7 +41,7 @@ def leaves_of(inputs):
     return [tensor for tensor in inputs.values() if tensor.requires_grad]
 
 
-@pytest.mark.parametrize("problem", [*PROBLEMS, ACTIVATE, NORM], ids=name_of)
+@pytest.mark.parametrize("problem", [*PROBLEMS, ACTIVATE, NORM, GATHERED], ids=name_of)
 def test_inputs_and_incoming_gradients_are_not_written(target, problem):
     inputs = problem.inputs(target.device, torch.float32)
     before = {name: tensor.clone() for name, tensor in inputs.items()}
@@ -244,12 +246,25 @@ def test_hypergrid_opcheck(target, packed):
 
 
 @ONCE
-def test_opcheck_of_the_ops_between_matrices(target):
+def test_opcheck_of_the_other_ops(target):
     seed, ops = rng.draw_seed(target.device), torch.ops.peft_kernels
     x, up = ACTIVATE.inputs(target.device, torch.float32).values()
     torch.library.opcheck(ops.activate.default, (x, up, seed, "silu", 0.2, target.backend))
     x, weight, bias, residual = NORM.inputs(target.device, torch.float32).values()
     torch.library.opcheck(ops.add_norm.default, (x, residual, bias, weight, seed, 0.2, 1e-5, False, target.backend))
+    inputs = GATHERED.inputs(target.device, torch.float32)
+    bank = pk.ops.Bank([GATHERED.update(inputs, i) for i in range(4)], torch.float32)
+    tensors = (inputs["x"].flatten(0, 1), bank.down, bank.up, bank.down_bias, bank.up_bias)
+    arguments = (
+        *(t.detach().requires_grad_() for t in tensors),
+        None,
+        inputs["ids"],
+        bank.table,
+        seed,
+        32,
+        target.backend,
+    )
+    torch.library.opcheck(ops.gathered_low_rank.default, arguments)
     x, weight, bias, labels = Loss("").inputs(target.device, torch.float32).values()
     torch.library.opcheck(ops.linear_cross_entropy.default, (x, weight, bias, labels, 0.1, 4.0, True))
     torch.library.opcheck(ops.linear.default, tuple(t.detach().cpu().requires_grad_() for t in (x, weight, bias)))
@@ -305,11 +320,14 @@ def test_a_projection_whose_result_goes_unused_gets_no_gradient(target, used):
         replace(GRID, name="packed", packed=(5, 9)),
         ACTIVATE,
         NORM,
+        GATHERED,
+        Attention("vendor", queries=20, size=16, causal=True, route="vendor"),
     ],
     ids=name_of,
 )
 def test_compiles_to_one_graph(target, problem):
     torch.compiler.reset()
+    problem = problem if cases.can_run(problem, target.device, torch.float32) else replace(problem, route=None)
     inputs = problem.inputs(target.device, torch.float32)
     compiled = torch.compile(lambda inputs, _: problem.run(inputs, None), fullgraph=True)
     with torch._inductor.config.patch(fallback_random=True):  # the same seed as in eager mode

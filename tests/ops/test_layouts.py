@@ -7,7 +7,7 @@ import torch
 from harness.judge import DTYPES, assert_passes, name_of
 
 from peft_kernels.backends import native
-from peft_kernels.check.problems import Activate, AddNorm, Attention, Grid, Lora, Loss, LowRank
+from peft_kernels.check.problems import Activate, AddNorm, Attention, Gathered, Grid, Lora, Loss, LowRank
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 
@@ -20,6 +20,7 @@ PROBLEMS = [
     Grid("", batch=2, length=20, width=32, out=24, grid=(3, 4)),
     Grid("short", batch=3, length=1, width=32, out=24, grid=(3, 4)),
     Activate("", rows=20, width=32),
+    Gathered("", length=7, width=32, out=24),
     AddNorm("", rows=20, width=32),
 ]
 
@@ -69,6 +70,7 @@ def test_any_strides(target, problem, dtype, change):
         LowRank("ones", rows=1, width=1, rank=1, activation="silu"),
         Lora("ones", rows=1, width=1, outs=(1,), ranks=(1,)),
         Grid("ones", batch=1, length=1, width=1, out=1, grid=(1, 1)),
+        Gathered("ones", ids=(0,), length=1, width=1, out=1, ranks=(1,)),
         Activate("ones", rows=1, width=1),
         AddNorm("one row", rows=1, width=5, rms=True),
     ],
@@ -106,6 +108,7 @@ def test_a_key_that_takes_all_of_the_weight_leaves_no_noise_in_the_gradients(tar
         Grid("no rows", batch=0),
         Grid("no tokens", length=0),
         Activate("no rows", rows=0),
+        Gathered("no tokens", length=0),
         AddNorm("no rows", rows=0),
         Loss("no rows", rows=0),
     ],

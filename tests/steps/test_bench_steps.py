@@ -19,7 +19,16 @@ def options(tmp_path):
     families.base("roberta", num_labels=2).save_pretrained(tmp_path / "model")
     vocabulary = {word: i for i, word in enumerate(["[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]", "card"])}
     hf.BertTokenizer(vocabulary).save_pretrained(tmp_path / "model")
-    return ["bench", "steps", "--data", str(tmp_path), "--model", str(tmp_path / "model"), "--no-compile", "--no-breakdown"]
+    return [
+        "bench",
+        "steps",
+        "--data",
+        str(tmp_path),
+        "--model",
+        str(tmp_path / "model"),
+        "--no-compile",
+        "--no-breakdown",
+    ]
 
 
 def test_each_contender_runs_in_a_process_of_its_own(options, tmp_path, capsys):

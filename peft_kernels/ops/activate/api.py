@@ -33,6 +33,6 @@ def activate(
         check_tensor("up", up, x.device, (x.dtype,))
         check_shape("up", up, "..., width", *x.shape)
         up = as_rows("up", up)
-    name = choice.backend_for(choice.requested_backend(backend), x.device, x.dtype, None)
+    name = choice.backend_for(choice.requested_backend(backend), x.device, x.dtype, None, "activate")
     call = Call(rows, up, rng.draw_seed(x.device) if dropout else None, activation or "none", float(dropout))
     return (reference.activate(call) if name == "reference" else library.activate(call, name)).view(x.shape)

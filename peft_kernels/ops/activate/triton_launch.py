@@ -15,7 +15,7 @@ _ELEMENTS = 2048  # of a program
 
 
 @triton.jit
-def _activated(b_z: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def activated(b_z: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The value and the slope."""
     b_value, b_slope = b_z, tl.full(b_z.shape, 1.0, tl.float32)
     if ACTIVATION == "relu":
@@ -45,7 +45,7 @@ def activate_forward(
     p_out: tl.tensor, ACTIVATION: tl.constexpr, COLS: tl.constexpr, BR: tl.constexpr, BC: tl.constexpr,
 ) -> None:  # fmt: skip
     o_row, o_col = _block(COLS, BR, BC)
-    b_h, _ = _activated(load(p_x, o_row, o_col, rows, COLS), ACTIVATION)
+    b_h, _ = activated(load(p_x, o_row, o_col, rows, COLS), ACTIVATION)
     if p_up is not None:
         b_h *= load(p_up, o_row, o_col, rows, COLS)
     store(p_out, o_row, o_col, rows, COLS, drop(b_h, o_row, o_col, p_seed, half_threshold, rescale))
@@ -58,7 +58,7 @@ def activate_backward(
     ACTIVATION: tl.constexpr, COLS: tl.constexpr, BR: tl.constexpr, BC: tl.constexpr,
 ) -> None:  # fmt: skip
     o_row, o_col = _block(COLS, BR, BC)
-    b_h, b_slope = _activated(load(p_x, o_row, o_col, rows, COLS), ACTIVATION)
+    b_h, b_slope = activated(load(p_x, o_row, o_col, rows, COLS), ACTIVATION)
     b_d = drop(load(p_d_out, o_row, o_col, rows, COLS), o_row, o_col, p_seed, half_threshold, rescale)
     if p_d_up is not None:
         store(p_d_up, o_row, o_col, rows, COLS, b_d * b_h)

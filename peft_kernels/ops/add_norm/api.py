@@ -59,6 +59,8 @@ def add_norm(
     check_number("eps", eps)
     if eps < 0:
         raise ValueError(f"eps is {eps}; it must not be negative")
-    name = choice.backend_for(choice.requested_backend(backend), x.device, x.dtype, kernel_limit(x.shape[-1]))
+    name = choice.backend_for(
+        choice.requested_backend(backend), x.device, x.dtype, kernel_limit(x.shape[-1]), "add_norm"
+    )
     call = rows, residual, bias, Norm(weight, rng.draw_seed(x.device) if dropout else None, float(dropout), eps, rms)
     return (reference.add_norm(*call) if name == "reference" else library.add_norm(*call, name)).view(x.shape)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from peft_kernels.backends import choice
+from peft_kernels.backends import choice, cuda
 from peft_kernels.ops.arguments import FLOATS, autocast_dtype, check_shape, check_tensor, operand
 from peft_kernels.ops.hypergrid_linear import library, reference
 from peft_kernels.ops.hypergrid_linear.call import Call
@@ -73,7 +73,9 @@ def hypergrid_linear(
         check_shape("gate", gate, "sequences, rows, cols", cu_seqlens.shape[0] - 1, None, None)
     check_grid(gate.shape[1], gate.shape[2], *weight.shape)
 
-    name = choice.backend_for(choice.requested_backend(backend), x.device, x.dtype, kernel_limit(max(weight.shape)))
+    no_cuda = cuda.obstacle(x.shape[0], x.shape[1], x.shape[2:], x, weight, bias, gate)
+    no_cuda, limit = no_cuda if cu_seqlens is None else "its kernel takes no offsets", kernel_limit(max(weight.shape))
+    name = choice.backend_for(choice.requested_backend(backend), x.device, x.dtype, limit, "hypergrid_linear", no_cuda)
     call = Call(x.flatten(0, 1), weight, bias, gate, cu_seqlens)
     y = reference.hypergrid_linear(call) if name == "reference" else library.forward(*call, name)[0]
     return y.unflatten(0, x.shape[:2])

@@ -58,6 +58,9 @@ def linear_cross_entropy(
     check_rate("label_smoothing", label_smoothing)
     check_cap(softcap)
     call = Call(rows, weight, bias, labels.reshape(-1), float(label_smoothing), float(softcap or 0))
-    if choice.backend_for(choice.requested_backend(backend), x.device, x.dtype, None) == "reference":
+    if (
+        choice.backend_for(choice.requested_backend(backend), x.device, x.dtype, None, "linear_cross_entropy")
+        == "reference"
+    ):
         return reference.linear_cross_entropy(call).view(labels.shape)
     return library.forward(*call, torch.is_grad_enabled() and x.requires_grad)[0].view(labels.shape)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from peft_kernels.backends import choice, rng
+from peft_kernels.backends import choice, rng, tuning
 from peft_kernels.ops.arguments import (
     as_rows,
     check_choice,
@@ -60,8 +60,14 @@ def _checked(p: Projection, x: Tensor) -> Projection:
     return Projection(weight, bias, down, up, base, float(p.scale), float(p.dropout))
 
 
+def route_key(rows: Tensor, rank: int) -> str:
+    """Of the calls that one timing stands for."""
+    sizes = f"{'few' if rows.shape[0] <= 256 else 'many'} rows, {'low' if rank <= 32 else 'high'} rank"
+    return f"lora_linear, {rows.dtype}, {sizes}"
+
+
 def lora_linears(
-    x: Tensor, projections: Sequence[Projection], *, route: str = "vendor", backend: str | None = None
+    x: Tensor, projections: Sequence[Projection], *, route: str | None = None, backend: str | None = None
 ) -> list[Tensor]:
     """`lora_linear` for up to three projections of one input, such as q, k and v.
 
@@ -81,14 +87,19 @@ def lora_linears(
     projections = [_checked(p, x) for p in projections]
     if len({p.down.dtype for p in projections}) > 1:
         raise TypeError("down has different dtypes in the projections; call lora_linear for each")
-    check_choice("route", route, ROUTES)
+    check_choice("route", route, (None, *ROUTES))
 
     rank, out = (max([p.up.shape[axis] for p in projections]) for axis in (1, 0))
     name = choice.backend_for(
-        choice.requested_backend(backend), x.device, x.dtype, kernel_limit(rank, max(x.shape[-1], out))
+        choice.requested_backend(backend), x.device, x.dtype, kernel_limit(rank, max(x.shape[-1], out)), "lora_linear"
     )
-    if route != "vendor" and name != "triton":
+    if route == "single" and name != "triton":
         raise choice.BackendError(f"route is {route!r}, which only the triton backend has; this call runs on {name!r}")
+    chosen = route
+    if route is None and name == "triton" and tuning.has_routes(x.device):
+        chosen = tuning.route(x.device, route_key(rows, rank))
+    single = "lora_linear by the single route", name, x.device, x.dtype, route is not None, "the vendor route"
+    route = "single" if chosen == "single" and choice.is_trusted(*single) else "vendor"
     seed = rng.draw_seed(x.device) if any(p.dropout for p in projections) else None
     call = Call(rows, projections, seed, route)
     outs = reference.lora_linears(call) if name == "reference" else library.lora_linears(call, name)
@@ -104,7 +115,7 @@ def lora_linear(
     *,
     scale: float = 1.0,
     dropout: float = 0.0,
-    route: str = "vendor",
+    route: str | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """`x weight^T + bias + scale * drop(x) down^T up^T`.
@@ -121,7 +132,7 @@ def lora_linear(
         scale: multiplies the update.
         dropout: the rate at which the update's input is dropped. Pass 0 when evaluating.
         route: "vendor" leaves the products with `weight` to BLAS or cuBLAS. "single", on the triton backend,
-            makes each of them and its update in one kernel.
+            makes each of them and its update in one kernel. The default is "vendor", or what was tuned.
         backend: overrides `use_backend` for this call.
 
     Example:

@@ -104,7 +104,7 @@ def low_rank(
     check_number("scale", scale)
 
     limit = kernel_limit(rank, max(x.shape[-1], shape[-1]))
-    name = choice.backend_for(choice.requested_backend(backend), x.device, x.dtype, limit)
+    name = choice.backend_for(choice.requested_backend(backend), x.device, x.dtype, limit, "low_rank")
     call = Call(
         _as_rows(x), down, up, down_bias, up_bias, residual,
         seed=rng.draw_seed(x.device) if dropout else None,

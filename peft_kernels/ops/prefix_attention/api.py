@@ -5,10 +5,11 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
-from peft_kernels.backends import choice, rng
+from peft_kernels.backends import choice, cuda, rng, tuning
 from peft_kernels.ops.arguments import (
     FLOATS,
     check_cap,
+    check_choice,
     check_count,
     check_number,
     check_rate,
@@ -17,7 +18,7 @@ from peft_kernels.ops.arguments import (
     operand,
 )
 from peft_kernels.ops.packing import checked_offsets
-from peft_kernels.ops.prefix_attention import library, reference
+from peft_kernels.ops.prefix_attention import library, reference, vendor
 from peft_kernels.ops.prefix_attention.call import MAX_HEAD_SIZE, Call
 
 
@@ -73,6 +74,25 @@ def _both_offsets(cu_seqlens: Tensor, cu_seqlens_k: Tensor | None, q: Tensor, k:
     return of_queries, of_keys
 
 
+def _backend_and_route(call: Call, requested: str, route: str | None, obstacle: str | None) -> str:
+    """The backend's name, which ends in `library.VENDOR` on that route."""
+    q, (batch, _, queries, size) = call.q, call.q.shape
+    if route == "vendor" and obstacle is not None:
+        raise choice.BackendError(f"route 'vendor' cannot run this call: {obstacle}")
+    no_cuda = obstacle or cuda.obstacle(batch, queries, [size], *call[:5])
+    no_cuda = "its kernel is a part of the vendor route" if route == "single" else no_cuda
+    name = choice.backend_for(requested, q.device, q.dtype, kernel_limit(size), "prefix_attention", no_cuda)
+    if name == "reference" or obstacle is not None:
+        return name
+    chosen = route or (tuning.route(q.device, vendor.key(q, call.causal)) if tuning.has_routes(q.device) else None)
+    if name == "cuda" and chosen == "single" and requested == "auto":
+        return _backend_and_route(call, requested, "single", None)
+    if name != "cuda" and (chosen or vendor.DEFAULTS.get(q.device.type)) != "vendor":
+        return name
+    kernel = "prefix_attention by the vendor route", name, q.device, q.dtype, route is not None, "its own attention"
+    return name + library.VENDOR if name == "cuda" or choice.is_trusted(*kernel) else name
+
+
 @overload
 def prefix_attention(
     q: Tensor, k: Tensor, v: Tensor, prefix_k: Tensor | None, prefix_v: Tensor | None,
@@ -101,6 +121,7 @@ def prefix_attention(  # type: ignore[misc]
     position_bias: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
+    route: str | None = None,
     backend: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention over `[prefix; keys]`: `(1 - λ) Attn(q, k, v) + λ Attn(q, prefix_k, prefix_v)`.
@@ -123,6 +144,8 @@ def prefix_attention(  # type: ignore[misc]
         position_bias: added to the scores, and differentiable; broadcasts to `[B, H, Sq, Sk]`.
         cu_seqlens: `[N + 1]` rising offsets, from 0 to Sq, of N sequences packed into one row (B is 1).
         cu_seqlens_k: the keys' offsets, where they differ from the queries'.
+        route: "single" is our kernels alone. "vendor" leaves the real keys to PyTorch's fused attention; it is the
+            default on a GPU wherever it applies, unless tuning found otherwise.
         backend: overrides `use_backend` for this call.
 
     Returns:
@@ -167,7 +190,7 @@ def prefix_attention(  # type: ignore[misc]
     if window is not None:
         check_count("window", window)
 
-    name = choice.backend_for(choice.requested_backend(backend), q.device, q.dtype, kernel_limit(size))
+    check_choice("route", route, (None, "vendor", "single"))
     call = Call(
         q, k, v, prefix_k, prefix_v, mask, bias, cu_seqlens, cu_seqlens_k,
         seed=rng.draw_seed(q.device) if dropout else None,
@@ -177,6 +200,7 @@ def prefix_attention(  # type: ignore[misc]
         softcap=float(softcap or 0),
         dropout=float(dropout),
     )  # fmt: skip
+    name = _backend_and_route(call, choice.requested_backend(backend), route, vendor.obstacle(call, gated, return_gate))
     if name == "reference":
         out, gate = reference.prefix_attention(call, gated)
     else:

@@ -1,5 +1,7 @@
 """Launching the C++ attention kernels."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -45,9 +47,18 @@ def forward(call: Call, out: Tensor, lse: Tensor, gate: Tensor | None) -> None:
     _run("attention_forward", call, _share_out(call), out, lse, gate)
 
 
+def merge(call: Call, out: Tensor, lse: Tensor) -> None:
+    """Takes the result over the real keys on to the prefix, in place."""
+    prefix_out, prefix_lse = torch.empty_like(out), torch.empty_like(lse)
+    forward(call.prefix_only(), prefix_out, prefix_lse, None)
+    gate = torch.sigmoid((prefix_lse - lse) * math.log(2))[..., None]
+    out.copy_(torch.lerp(out.float(), prefix_out.float(), gate))
+    torch.logaddexp2(lse, prefix_lse, out=lse)
+
+
 def backward(
     call: Call, upstream: Upstream, d_q: Tensor | None, d_k: Tensor | None, d_v: Tensor | None,
-    d_prefix_k: Tensor | None, d_prefix_v: Tensor | None, d_bias: Tensor | None,
+    d_prefix_k: Tensor | None, d_prefix_v: Tensor | None, d_bias: Tensor | None, partial: bool = False,
 ) -> None:  # fmt: skip
     """Where tasks would add to one gradient, each gets a float32 part, and the parts are summed in order."""
     chunks, splits = _share_out(call, TASKS_PER_THREAD if d_bias is None else 1)  # a part of d_bias is large
@@ -70,7 +81,7 @@ def backward(
     d_out = native.unit_stride(upstream.d_out)
     native.expect_writes(d_q, *key_parts)
     targets = map(native.view, (d_q, *key_parts, *prefix_parts, bias_parts))
-    grads = (native.view(d_out), native.address(upstream.d_gate), *targets)
+    grads = (native.view(d_out), native.address(upstream.d_gate), *targets, partial)
     _run("attention_backward", call, (chunks, splits), upstream.out, lse, upstream.gate, grads)
 
     for grad, parts in zip((d_k, d_v), key_parts, strict=True):

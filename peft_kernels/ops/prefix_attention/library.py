@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from peft_kernels.ops.prefix_attention import vendor
 from peft_kernels.ops.prefix_attention.call import Call, Upstream, Wanted, empty_heads
 from peft_kernels.ops.registration import launcher, register, spread
 
+VENDOR = " with the vendor"  # ends the backend's name on that route
 _TENSORS = Call._fields.index("causal")  # a call's tensors come first
 _DIFFERENTIABLE = [Call._fields.index(name) for name in Wanted._fields]
 
@@ -54,7 +56,10 @@ def _forward(
     call = Call(
         q, k, v, prefix_k, prefix_v, mask, bias, cu_seqlens, cu_seqlens_k, seed, causal, window, scale, softcap, dropout
     )
-    kernels = launcher("prefix_attention", backend)
+    kernels = launcher("prefix_attention", backend.removesuffix(VENDOR))
+    if backend.endswith(VENDOR) and q.numel():
+        like, _, no_gate = _empty_outputs(q, False)
+        return *vendor.forward(kernels, call, like), no_gate
     if gated:
         return _attend(kernels, call, with_gate)
     out, lse, no_gate = _attend(kernels, call.keys_only())
@@ -96,9 +101,12 @@ def _backward(
     grads = _empty_grads(call, wanted)
     if q.numel() == 0:
         return [grad.zero_() for grad in grads if grad is not None]
-    kernels = launcher("prefix_attention", backend)
+    kernels = launcher("prefix_attention", backend.removesuffix(VENDOR))
     with_elements = [grad if grad is not None and grad.numel() else None for grad in grads]
-    if gated:
+    if backend.endswith(VENDOR):
+        found = vendor.backward(kernels, call, upstream, with_elements)
+        grads = [empty if grad is None else grad for grad, empty in zip(found, grads, strict=True)]
+    elif gated:
         kernels.backward(call, upstream, *with_elements)
     else:
         _ungated_backward(kernels, call, upstream, with_elements)

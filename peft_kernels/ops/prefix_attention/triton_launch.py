@@ -15,6 +15,7 @@ from peft_kernels.ops.prefix_attention.triton_backward import (
     attention_query_grad,
 )
 from peft_kernels.ops.prefix_attention.triton_forward import attention_forward
+from peft_kernels.ops.prefix_attention.triton_merge import attention_merge
 from peft_kernels.ops.prefix_attention.triton_scores import Heads, Spec, Term
 
 
@@ -110,10 +111,26 @@ def forward(call: Call, out: Tensor, lse: Tensor, gate: Tensor | None) -> None:
     _Launcher(call).over_tiles("attention_forward", attention_forward, _heads(out), lse, gate)
 
 
+def merge(call: Call, out: Tensor, lse: Tensor) -> None:
+    """Takes the result over the real keys on to the prefix, in place."""
+    launcher, (batch, heads, queries, size) = _Launcher(call.prefix_only()), call.q.shape
+    q, _, _, prefix_k, prefix_v = launcher.arguments[:5]
+
+    def run(tile: Tile) -> None:
+        spec = launcher.spec(tile.rows, tile.cols)
+        attention_merge[(cdiv(queries, spec.BQ) * heads * batch,)](
+            q, prefix_k, prefix_v, _heads(out), lse, heads, queries, call.prefix_k.shape[2], call.scale, S=spec,
+            **tile.options,
+        )  # fmt: skip
+
+    launch("attention_merge", size, call.q, run)
+
+
 def backward(
     call: Call, upstream: Upstream, d_q: Tensor | None, d_k: Tensor | None, d_v: Tensor | None,
-    d_prefix_k: Tensor | None, d_prefix_v: Tensor | None, d_bias: Tensor | None,
+    d_prefix_k: Tensor | None, d_prefix_v: Tensor | None, d_bias: Tensor | None, partial: bool = False,
 ) -> None:  # fmt: skip
+    """These kernels take `upstream` as it is, so it may be `partial`: over more keys than the call has."""
     launcher = _Launcher(call)
     d_out, out = _heads(addressable(upstream.d_out)), _heads(addressable(upstream.out))
     lse, delta = upstream.lse, torch.empty_like(upstream.lse)

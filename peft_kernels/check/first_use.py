@@ -1,0 +1,38 @@
+"""The small case with which each GPU kernel is checked at its first use."""
+
+from dataclasses import replace
+
+import torch
+
+from peft_kernels.check.compare import compare
+from peft_kernels.check.problems import Activate, AddNorm, Attention, Gathered, Grid, Lora, Loss, LowRank, Problem
+
+GROSS = 8  # times the tolerance rule's allowance. This looks for wrong kernels; `peft-kernels check` applies the rule
+
+_ATTENTION = Attention("", heads=4, kv_heads=2, queries=150, size=64, prefix=30, causal=True)
+_LORA = Lora("", rows=150, width=192, outs=(160,), dropouts=(0.1,))
+_CASES: dict[str, tuple[Problem, ...]] = {
+    "prefix_attention": (replace(_ATTENTION, mask="right", dropout=0.1, route="single"),),
+    "prefix_attention by the vendor route": (replace(_ATTENTION, route="vendor"),),
+    "low_rank": tuple(LowRank("", rows=150, width=192, rank=n, activation="gelu", dropout=0.1) for n in (16, 96)),
+    "lora_linear": (_LORA,),
+    "lora_linear by the single route": (replace(_LORA, route="single"),),
+    "hypergrid_linear": (Grid("", length=40, width=192, grid=(5, 8)),),
+    "gathered_low_rank": (Gathered("", dropout=0.1),),
+    "activate": (Activate("", width=320, dropout=0.1),),
+    "add_norm": (AddNorm("", width=320, dropout=0.1),),
+    "linear_cross_entropy": (Loss("", classes=320, smoothing=0.1),),
+}
+_DECODING: dict[str, Problem] = {
+    "prefix_attention": replace(_ATTENTION, queries=1, keys=70),
+    "hypergrid_linear": Grid("", length=1, width=192, grid=(5, 16)),
+    "gathered_low_rank": Gathered("", length=1),
+}
+
+
+def probe(kernel: str, backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    for problem in (_DECODING[kernel],) if backend == "cuda" else _CASES[kernel]:
+        for verdict in compare(problem, backend, device, dtype):
+            if not verdict.share <= GROSS:
+                return f"{verdict.tensor} is off by {verdict.error:.2g}, and {verdict.allowed:.2g} is allowed"
+    return None

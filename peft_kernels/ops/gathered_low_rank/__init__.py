@@ -1,0 +1,1 @@
+"""A low-rank update with another adapter for each row of the batch."""

@@ -1,0 +1,91 @@
+"""The second route: PyTorch's fused attention over the real keys, and our kernels for the prefix and the gate.
+
+In backward the vendor's kernel gets the merged output and lse. Its gradients of the keys and the values, and its share
+of the queries', are then exact, and our kernels add the prefix's. Autograd through lse would be wrong, since the
+vendor's kernels drop that gradient.
+"""
+
+import math
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from peft_kernels.ops.prefix_attention.call import Call, Upstream
+
+DEFAULTS = {"cuda": "vendor"}  # by device type: published figures put it ahead of Triton at long lengths
+_aten = torch.ops.aten
+
+
+def obstacle(call: Call, gated: bool, return_gate: bool) -> str | None:
+    """Why the route does not apply, or None."""
+    q, keys = call.q, call.k.shape[2]
+    if call.mask is not None or call.bias is not None or call.cu_seqlens is not None or call.window or call.softcap:
+        return "the vendor's kernel takes no mask, bias, window, soft cap or packed sequences"
+    if call.dropout or return_gate or not gated:
+        return "the vendor's kernel has neither our dropout, nor the gate as a result, nor the ungated form"
+    if keys == 0 or call.scale <= 0 or (call.causal and q.shape[2] != 1 and q.shape[2] != keys):
+        return "the vendor's kernel needs keys, a positive scale, and under causality as many queries or one"
+    if q.is_cuda and (q.itemsize != 2 or q.shape[3] % 8 or q.shape[3] > 128 or torch.version.hip is not None):
+        return "on a GPU it is for NVIDIA's, in half precision, with a head size up to 128 that is a multiple of 8"
+    return None
+
+
+def key(q: Tensor, causal: bool) -> str:
+    """Of the calls that one timing stands for."""
+    size = 64 if q.shape[3] <= 64 else 128 if q.shape[3] <= 128 else 256
+    length = "few" if q.shape[2] <= 16 else "up to 1024" if q.shape[2] <= 1024 else "many"
+    return f"prefix_attention, {q.dtype}, head size up to {size}, {length} queries" + (", causal" if causal else "")
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    *outer, last = tensor.stride()
+    fits = last == 1 and all(outer) and not (tensor.data_ptr() % 16 or any(stride % 8 for stride in outer))
+    return tensor if fits else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def over_keys(call: Call) -> tuple[Tensor, Tensor]:
+    """The output, and the natural logarithm of each query's sum."""
+    flash = (
+        _aten._scaled_dot_product_flash_attention_for_cpu
+        if call.q.is_cpu
+        else _aten._scaled_dot_product_flash_attention
+    )
+    return flash(*map(aligned, call[:3]), 0.0, call.causal and call.q.shape[2] > 1, scale=call.scale)[:2]
+
+
+def grads_over_keys(call: Call, upstream: Upstream) -> tuple[Tensor, Tensor, Tensor]:
+    tensors = (*map(aligned, (upstream.d_out, *call[:3], upstream.out)), upstream.lse * math.log(2))
+    causal = call.causal and call.q.shape[2] > 1
+    if call.q.is_cpu:
+        return _aten._scaled_dot_product_flash_attention_for_cpu_backward(*tensors, 0.0, causal, scale=call.scale)
+    unused = call.q.new_empty(2, dtype=torch.uint64)  # the state of a dropout that is off
+    sizes = None, None, call.q.shape[2], call.k.shape[2]
+    return _aten._scaled_dot_product_flash_attention_backward(
+        *tensors, *sizes, 0.0, causal, unused, unused[0], scale=call.scale
+    )
+
+
+def laid_out(found: Tensor, like: Tensor) -> Tensor:
+    """The vendor's tensor itself, where it has the strides that the op promises."""
+    return found if found.stride() == like.stride() else like.copy_(found)
+
+
+def forward(kernels: ModuleType, call: Call, like: Tensor) -> tuple[Tensor, Tensor]:
+    out, lse = over_keys(call)
+    out, lse = laid_out(out, like), (lse * math.log2(math.e)).contiguous()
+    if call.prefix_k.shape[2]:
+        kernels.merge(call, out, lse)
+    return out, lse
+
+
+def backward(kernels: ModuleType, call: Call, upstream: Upstream, grads: list[Tensor | None]) -> list[Tensor | None]:
+    d_q, d_k, d_v, d_prefix_k, d_prefix_v, _ = grads
+    found: list[Tensor | None] = [None] * 3
+    if call.prefix_k.shape[2] and any(grad is not None for grad in (d_q, d_prefix_k, d_prefix_v)):
+        kernels.backward(call.prefix_only(), upstream, d_q, None, None, d_prefix_k, d_prefix_v, None, partial=True)
+    if any(grad is not None for grad in grads[:3]):
+        of_q, of_k, of_v = grads_over_keys(call, upstream)
+        found[0] = d_q if d_q is None else d_q.add_(of_q) if call.prefix_k.shape[2] else laid_out(of_q, d_q)
+        found[1:] = (None if like is None else laid_out(grad, like) for grad, like in ((of_k, d_k), (of_v, d_v)))
+    return [*found, d_prefix_k, d_prefix_v, None]
