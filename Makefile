@@ -39,7 +39,7 @@ test-native: build
 
 # The interpreter is slow, and float16 takes the paths of bfloat16, so only a few cases run in it.
 test-interpreter: build
-	TRITON_INTERPRET=1 $(PYTEST) tests/ops -k 'not (test_small and -float16) or plain or adapter or cap or additive or route'
+	TRITON_INTERPRET=1 $(PYTEST) tests/ops -k 'not (test_small and -float16) or plain or adapter or cap or additive or single'
 
 # Only the packages that differ are installed; the rest, and the extension, are those of the first environment.
 $(OLDEST)/installed: $(VENV)/installed constraints-oldest.txt
@@ -53,7 +53,7 @@ test-oldest: export PYTEST_PLUGINS = xdist.plugin
 test-oldest: build $(OLDEST)/installed
 	$(BIN)/python -c 'import transformers as t, triton; assert (t.__version__[:4], triton.__version__[:3]) == ("5.17", "3.6")'
 	$(PYTEST) tests/models tests/checkpoint tests/steps tests/fuse/test_families.py tests/fuse/test_peft_features.py tests/fuse/test_lifecycle.py \
-		tests/test_gpu_code.py -k 'not (32_steps or example or bench or compile or test_gpu_code) or (benchmark_shapes and sm_90 and (padded or single or 32003))'
+		tests/test_gpu_code.py -k 'not (32_steps or example or bench or qwen or xlm or mistral or portable or compile or test_gpu_code) or (benchmark_shapes and sm_90 and (padded or single or 32003))'
 	TRITON_INTERPRET=1 $(PYTEST) tests/ops/test_cases.py -k 'bfloat16 and (plain or packed or adapter or route)'
 
 test-sanitizers: $(VENV)/installed

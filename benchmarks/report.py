@@ -1,10 +1,11 @@
-"""Writes the tables and the plot of whole steps into the docs, from results/steps-cpu.json.
+"""Writes the plot and the marked tables of docs/benchmarks.md, from the files in results/ and from traffic.py.
 
 python benchmarks/report.py
 """
 
 import json
 import re
+import runpy
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -41,8 +42,16 @@ def details(reports: list[Report]) -> Iterator[list[str]]:
             yield [f"**{report['name']}**" if name == "ours" else name, *measures(result)]
 
 
+def decoding() -> Iterator[list[str]]:
+    for name, r in json.loads((ROOT / "benchmarks" / "results" / "decode-cpu.json").read_text())["contenders"].items():
+        yield [name, *(f"{r[key]:.0f}" for key in ("first_token_ms", "token_ms", "whole_ms")), f"{r['over_base']:.2f}×"]
+
+
 def page(reports: list[Report]) -> str:
+    traffic = runpy.run_path(str(ROOT / "benchmarks" / "traffic.py"))
     tables = {
+        "decoding": table("Model | First token | Each later one | In all | A later one, over the base's", decoding()),
+        "traffic": table(traffic["HEADER"], traffic["rows"]()),
         "summary": table("Step | Padding | As fast (target) | Less saved (target)", summary(reports)),
         "details": table(
             "Ours, and beside it | Seconds | Tokens a second | Of the limit | Saved, MiB | Process, MiB",

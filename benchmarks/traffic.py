@@ -23,7 +23,8 @@ from peft_kernels.check import problems
 from peft_kernels.ops import registration
 
 META, DTYPE = torch.device("meta"), torch.bfloat16
-FREE = ("empty", "detach", "_unsafe_view", "randint", "lift_fresh")
+REWRITTEN = {"attention_merge": 3, "attention_merge_grad": 5}  # the argument that a kernel reads and writes
+FREE = ("empty", "detach", "_unsafe_view", "randint", "lift_fresh", "promote_types")
 
 
 def size_of(values: Any) -> int:
@@ -46,8 +47,10 @@ class Counter(TorchDispatchMode):
         return result
 
     def kernel(self, kernel: Any, *args: Any, **kwargs: Any) -> None:
-        rewritten = args[3] if kernel.__name__ == "attention_merge" else None
-        self.launches.append((kernel.__name__, size_of(args) + size_of(rewritten)))
+        name = kernel.__name__
+        rewritten = args[REWRITTEN[name]] if name in REWRITTEN else None
+        touched = (args[0], *args[3:]) if name == "attention_prefix_grad" else args  # it is given k and v for nothing
+        self.launches.append((name, size_of(touched) + size_of(rewritten)))
 
 
 def flash(q: Any, k: Any, v: Any, mask: Any, dropout: float, is_causal: bool, **options: Any) -> Any:

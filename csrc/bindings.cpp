@@ -184,7 +184,8 @@ PYBIND11_MODULE(_C, m) {
   });
   m.def("gathered_through", [](const std::string& isa, int threads, const py::tuple& call, const py::tuple& pass) {
     GatheredPass p;
-    Fields::read(pass, p.from, p.first, p.second, p.to, p.up_bias, p.residual, p.preact, p.hidden, p.down_bias, p.width, p.out_width, p.backward);
+    Fields::read(pass, p.from, p.first, p.second, p.to, p.up_bias, p.residual, p.preact, p.hidden, p.down_bias, p.width,
+                 p.out_width, p.backward);
     without_gil(kernels_for(isa).gathered_through, gathered_from(call), p, threads);
   });
   m.def("gathered_weight_grad", [](const std::string& isa, int threads, const py::tuple& call, const py::tuple& grad) {

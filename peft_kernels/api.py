@@ -23,7 +23,7 @@ from peft_kernels.models import (
 from peft_kernels.models.adapting import Plan
 from peft_kernels.models.fusing import check_module
 from peft_kernels.models.record import adapted_models
-from peft_kernels.models.trimming import Options
+from peft_kernels.models.trimming import options_for
 from peft_kernels.plots import tables
 
 __all__ = [
@@ -54,9 +54,9 @@ def adapt(
     model: Model,
     *methods: Method,
     name: str = "default",
-    unpad: bool = True,
-    fused_loss: bool = False,
-    label_smoothing: float = 0.0,
+    unpad: bool | None = None,
+    fused_loss: bool | None = None,
+    label_smoothing: float | None = None,
 ) -> Model:
     """Add methods to a transformers model, in place and already fused, and return it.
 
@@ -67,10 +67,10 @@ def adapt(
     Args:
         model: of a known family, with any head or none.
         methods: `Delta` values, presets such as `MAM()`, `Prompt`, `BitFit`, and at most one `HyperGrid`.
-        name: appears in the new parameters' names. The adapter joins any that the model has, and becomes the active one.
+        name: appears in the new parameters' names. It joins the model's other adapters as the active one.
         unpad, fused_loss, label_smoothing: as for `fuse`.
     """
-    options = Options(unpad, fused_loss, label_smoothing)
+    options = options_for(model, unpad=unpad, fused_loss=fused_loss, label_smoothing=label_smoothing)
     Plan(model, methods, name).carry_out(options)
     saving.attach(model)
     return model

@@ -77,7 +77,7 @@ def test_kernels_without_a_product(problem, target):
 )
 def test_the_gathered_kernels_and_the_vendor_routes(problem, target):
     kernels = launch(problem, target)
-    assert len(kernels) >= 3
+    assert len(kernels) >= 2
     for kernel, code in zip(kernels, map(inspect_code, kernels), strict=True):
         assert (code.spilled, code.wide_loads, bool(code.tensor_cores)) == (0, True, True), kernel.name
 

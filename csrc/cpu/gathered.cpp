@@ -7,7 +7,7 @@
 namespace pk::PK_ISA {
 namespace {
 
-constexpr Index BLOCK = 96;   // tokens of a task
+constexpr Index BLOCK = 96;    // tokens of a task
 constexpr Index STRIPE = 256;  // columns of a task, for a weight's gradient
 
 Segment segment_of(const Gathered& a, Index sequence) {
@@ -50,6 +50,7 @@ void gathered_through(const Gathered& a, const GatheredPass& p, int threads) {
       const Segment s = segment_of(a, sequence);
       const Matrix h{p.hidden + token * a.hidden_width, a.hidden_width}, y = to;
       fill_zero(h, rows, a.hidden_width);
+      if (!p.backward) fill_zero({p.preact + token * a.hidden_width, a.hidden_width}, rows, a.hidden_width);
       if (p.residual.data)
         load_rows(rows_of(p.residual).from(token), rows, p.out_width, y);
       else
@@ -76,8 +77,8 @@ void gathered_through(const Gathered& a, const GatheredPass& p, int threads) {
           }
         middle.apply(s.hidden_threshold, h, token, rows, 0, s.rank);
         if (p.up_bias.data) load_rows(rows_of(p.up_bias).from(id), 1, p.out_width, bias);
-        multiply(rows, p.out_width, s.rank, h, as_floats(rows_of(p.second).from(s.start), s.rank, p.out_width, second), y,
-                 {y, p.up_bias.data ? Matrix(bias).data : nullptr});
+        multiply(rows, p.out_width, s.rank, h, as_floats(rows_of(p.second).from(s.start), s.rank, p.out_width, second),
+                 y, {y, p.up_bias.data ? Matrix(bias).data : nullptr});
         if (p.backward) input.apply(s.input_threshold, y, token, rows, 0, p.out_width);
       }
       if (p.to.data) store_rows(y, rows, p.out_width, rows_of(p.to).from(token));

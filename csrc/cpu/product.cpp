@@ -9,29 +9,73 @@ constexpr Index DEPTH = W == 16 ? 128 : 256;  // a panel this deep stays in the 
 constexpr Index SLAB = 192;                   // columns of widened weight that stay in the second
 constexpr Index RUN = 96;                     // rows of `a` that stay there with them
 constexpr Index TALLEST = 1536;               // rows that share one widening of the weight
+constexpr Index DECODING = 16;                // up to these rows, turning the weight costs more than the product
+
+// Dot products of four rows with three of the weight's, which is read where it lies, and once.
+void dot_products(const LayerProduct& p, int threads) {
+  constexpr Index STRIPE = 48;
+  const Scratch memory(p.M, p.K);
+  const Matrix a = memory;
+  load_rows(rows_of(p.a), p.M, p.K, a);
+  const Rows weight = rows_of(p.weight), c = rows_of(p.c);
+  parallel_for(threads, cdiv(p.N, STRIPE), [&](Index task) {
+    const Index n = task * STRIPE, width = min(STRIPE, p.N - n), K = p.K;
+    alignas(64) float results[DECODING * STRIPE];
+    const Matrix to{results, STRIPE};
+    p.adds ? load_rows(c.from(0, n), p.M, width, to) : fill_zero(to, p.M, width);
+    with_type(weight.dtype, [&](auto type) {
+      constexpr Index size = sizeof(typename decltype(type)::Raw) / W;
+      for (Index col = 0; col < width; col += 3)
+        for (Index row = 0; row < p.M; row += 4) {
+          const char* w[3];
+          const float* x[4];
+          for (Index j = 0; j < 3; ++j) w[j] = weight.row(n + min(col + j, width - 1));
+          for (Index i = 0; i < 4; ++i) x[i] = a.row(min(row + i, p.M - 1));
+          Vec sums[4][3] = {};
+          const uintptr_t next = 3 * weight.stride * size;  // the next three rows; past the end it is harmless
+          auto step = [&](Index k, Index end) __attribute__((always_inline)) {
+            Vec values[3];
+#pragma GCC unroll 3
+            for (Index j = 0; j < 3; ++j) {
+              values[j] = read(type, w[j], k, end);
+              __builtin_prefetch((const char*)(uintptr_t(w[j]) + next + k * size));
+            }
+#pragma GCC unroll 4
+            for (Index i = 0; i < 4; ++i)
+#pragma GCC unroll 3
+              for (Index j = 0; j < 3; ++j) sums[i][j] += load(x[i] + k) * values[j];
+          };
+          Index k = 0;
+          for (; k + W <= K; k += W) step(k, k + W);
+          if (k < K) step(k, K);
+#pragma GCC unroll 4
+          for (Index i = 0; i < 4; ++i)
+#pragma GCC unroll 3
+            for (Index j = 0; j < 3; ++j)
+              if (row + i < p.M && col + j < width) to.row(row + i)[col + j] += sum(sums[i][j]);
+        }
+    });
+    store_rows(to, p.M, width, c.from(0, n));
+  });
+}
 
 }  // namespace
 
 void product(const LayerProduct& p, int threads) {
+  if (p.turned && p.M <= DECODING) return dot_products(p, threads);
   const Index slab = round_up(cdiv(p.N, round_up(cdiv(p.N, SLAB), threads)), NV * W), slabs = cdiv(p.N, slab);
   const Index height = cdiv(p.M, cdiv(p.M, TALLEST)), step = round_up(cdiv(p.K, cdiv(p.K, DEPTH)), W);
   const Rows a = rows_of(p.a), weight = rows_of(p.weight), c = rows_of(p.c);
-  const bool direct = c.usable_in_place(p.N), packs = !p.turned || p.M > FEW_ROWS;
+  const bool direct = c.usable_in_place(p.N);
   parallel(threads, slabs * cdiv(p.M, height), [&](Tasks& tasks) {
-    const Buffer packed(packs ? step * slab : 0);
-    const Scratch left(min(RUN, p.M), packs ? step : p.K), sums(height, slab, !direct), few(FEW_ROWS, slab, !packs);
+    const Buffer packed(step * slab);
+    const Scratch left(min(RUN, p.M), step), sums(height, slab, !direct);
     for (Index task; tasks.next(task);) {
       const Index n = task % slabs * slab, width = min(slab, p.N - n);
       const Index begin = task / slabs * height, rows = min(height, p.M - begin);
       const Matrix to = direct ? Matrix{(float*)c.from(begin, n).data, c.stride} : Matrix(sums);
       if (p.adds && !direct) load_rows(c.from(begin, n), rows, width, to);
-      if (!packs) {
-        load_rows(a, rows, p.K, left);
-        multiply_unpacked(rows, width, p.K, left, weight.from(n), p.adds ? Matrix(few) : to);
-        for (Index i = 0; p.adds && i < rows; ++i)
-          for (Index j = 0; j < width; j += W) store(to.row(i) + j, load(to.row(i) + j) + load(Matrix(few).row(i) + j));
-      }
-      for (Index k = 0; packs && k < p.K; k += step) {
+      for (Index k = 0; k < p.K; k += step) {
         const Index depth = min(step, p.K - k);
         const Panels tile = Panels::packed(packed, depth);
         p.turned ? pack_transposed(weight.from(n, k), width, depth, tile) : pack(weight.from(k, n), depth, width, tile);

@@ -13,7 +13,8 @@ __global__ void __launch_bounds__(GRID_WARPS* LANES) grid_kernel(GridCall a) {
   if (row >= a.out) return;  // a whole warp
   const int lane = threadIdx.x % LANES, edge = int(a.in / a.cols);
   const int count = int(a.tokens - first < TOKENS ? a.tokens - first : TOKENS);
-  const T *weight = reinterpret_cast<const T*>(a.weight) + row * a.in, *x = reinterpret_cast<const T*>(a.x) + first * a.in;
+  const T *weight = reinterpret_cast<const T*>(a.weight) + row * a.in,
+          *x = reinterpret_cast<const T*>(a.x) + first * a.in;
   const float* gate = a.gate + (first * a.rows + row / (a.out / a.rows)) * a.cols;
 
   float sums[TOKENS] = {};

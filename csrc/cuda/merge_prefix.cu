@@ -12,7 +12,7 @@ __device__ __forceinline__ T* head_of(const Tensor& t, Index batch, Index head) 
 }
 
 template <class T>
-__global__ void __launch_bounds__(MERGE_WARPS* LANES) merge_kernel(MergeCall a) {
+__global__ void __launch_bounds__(MERGE_WARPS* LANES, 4) merge_kernel(MergeCall a) {
   using P = Pack<T>;
   constexpr int SLICES = MAX_HEAD_SIZE / (LANES * P::N);  // of a head's result, for each lane
   const Index query = Index(blockIdx.x) * MERGE_WARPS + threadIdx.x / LANES;

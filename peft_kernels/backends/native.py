@@ -58,10 +58,13 @@ def unit_stride(tensor: Tensor) -> Tensor:
 
 def view(tensor: Tensor | None) -> View:
     """Describe a tensor, which the caller keeps alive. Axes align at the end; one of size 1 broadcasts."""
-    if tensor is None or 0 in tensor.shape:
+    if tensor is None or 0 in (shape := tensor.shape):
         return _ABSENT
-    if not tensor.is_cpu or (tensor.stride(-1) != 1 and tensor.shape[-1] != 1):
-        raise ValueError(f"the extension cannot read a tensor on {tensor.device} with strides {tensor.stride()}")
+    strides = tensor.stride()
+    if not tensor.is_cpu or (strides[-1] != 1 and shape[-1] != 1):
+        raise ValueError(f"the extension cannot read a tensor on {tensor.device} with strides {strides}")
+    if len(shape) == 2:  # most are, and decoding notices
+        return tensor.data_ptr(), DTYPE_CODES[tensor.dtype], 0, 0, 0 if shape[0] == 1 else strides[0]
     return described(tensor)
 
 

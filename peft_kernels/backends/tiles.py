@@ -47,6 +47,7 @@ _TABLE: dict[str, dict[str, list[tuple[int, Tile]]]] = {
         "other": [(64, Tile(32, 64, 4, 2)), (128, Tile(32, 32, 4, 2)), (256, Tile(16, 32, 4, 1))],
         "fp32": [(64, Tile(32, 32, 4, 2)), (128, Tile(32, 32, 4, 2)), (256, Tile(16, 16, 4, 1))],
     },
+    "attention_merge_grad": {"other": [(256, Tile(32, 0, 8, 2))], "fp32": [(256, Tile(16, 0, 8, 1))]},
     "attention_merge": {
         "other": [(128, Tile(64, 64, 4, 2)), (256, Tile(32, 32, 4, 1))],
         "fp32": [(256, Tile(32, 16, 4, 1))],

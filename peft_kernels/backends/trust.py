@@ -22,6 +22,8 @@ def _run(key: Key) -> str | None:
     _probing.now = True
     try:
         return probe(*key)  # noqa: F821
+    except torch.OutOfMemoryError:  # no fault of the kernel's
+        raise
     except Exception as error:  # a compiler's errors have no common class
         return f"{type(error).__name__}: {str(error).strip().splitlines()[-1] if str(error).strip() else ''}"
 
@@ -31,7 +33,7 @@ def _is_capturing(device: torch.device) -> bool:
 
 
 def fault(kernel: str, backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
-    """What the check found wrong, or None. Under graph capture, and inside a backward pass, it waits for a later use."""
+    """What the check found wrong, or None. Under graph capture, and in a backward pass, it is put off."""
     key = kernel, backend, device, dtype
     if key not in verdicts:
         if device.type not in CHECKED_DEVICES or getattr(_probing, "now", False):

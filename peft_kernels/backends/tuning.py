@@ -46,7 +46,8 @@ def read() -> dict[str, Table]:
 
 @functools.cache
 def table(device: torch.device) -> Table:
-    return ((devices := read()) and devices.get(device_name(device))) or {"routes": {}, "tiles": {}}
+    devices, none = read(), Table(routes={}, tiles={})
+    return devices.get(device_name(device), none) if devices else none
 
 
 @torch.compiler.assume_constant_result

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from peft_kernels.bench.timing import interleave
-from peft_kernels.check.problems import Attention, Grid, Inputs, Lora, Problem
+from peft_kernels.check.problems import Attention, Grid, Inputs, Lora, LowRank, Problem
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,9 @@ def necessary_flops(problem: Problem, inputs: Inputs) -> float:
     if isinstance(problem, Lora):
         sizes = zip(problem.outs, problem.ranks, strict=True)
         return 2 * problem.rows * sum(2 * problem.width * out + 3 * rank * (problem.width + out) for out, rank in sizes)
-    if not isinstance(problem, Attention):
+    if isinstance(problem, LowRank):
         return 3 * 2 * problem.rows * (inputs["down"].numel() + inputs["up"].numel())
+    assert isinstance(problem, Attention)
     batch, heads, _, queries, keys = problem.sizes
     seen = (keys + 1) / 2 if problem.causal else keys * (inputs["mask"].float().mean().item() if problem.mask else 1)
     return 7 * 2 * batch * heads * queries * (seen + problem.prefix) * problem.size

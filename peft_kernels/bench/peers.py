@@ -95,7 +95,7 @@ def flex(problem: Attention, device: torch.device, compiled: bool = True) -> For
 
     def run(inputs: Inputs) -> list[Tensor]:
         k, v = (torch.cat([inputs[f"prefix_{n}"].expand(len(inputs[n]), -1, -1, -1), inputs[n]], dim=2) for n in "kv")
-        return [flex_attention(inputs["q"], k, v, block_mask=blocks, enable_gqa=True)]  # type: ignore[list-item]
+        return [flex_attention(inputs["q"], k, v, block_mask=blocks, enable_gqa=True)]
 
     return torch.compile(run, fullgraph=True, dynamic=False) if compiled else run
 

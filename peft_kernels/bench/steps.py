@@ -18,6 +18,7 @@ from peft_kernels.bench import limits, step_cases
 from peft_kernels.bench.step_cases import Batch, Step
 
 OURS, HALF = "ours", "ours, bfloat16"
+Answers = list[dict[str, float]]
 
 
 @dataclass(frozen=True)
@@ -76,22 +77,42 @@ class _Worker(contextlib.ExitStack):
         return json.loads(answer)
 
 
+def _heats(step: Step, chosen: list[Contender]) -> list[list[Contender]]:
+    """A language model's contenders do not all fit in memory. Ours is in both heats, and scales the second's times."""
+    later = [one for one in chosen if step.generates and (one.grouped or one.without)]
+    return [[one for one in chosen if one not in later], *[[chosen[0], *later]] * bool(later)]
+
+
+def _race(
+    heat: list[Contender], batches: dict[bool, list[Batch]], rates: list[float], adapters_python: str | None,
+    options: dict[str, Any],
+) -> dict[Contender, Answers]:  # fmt: skip
+    """Each contender warms up on the first and the last batch. `rates` gets BLAS's, as the race goes on."""
+    answers: dict[Contender, Answers] = {contender: [] for contender in heat}
+    with contextlib.ExitStack() as stack:
+        pythons = [adapters_python if one.library == "adapters" else sys.executable for one in heat]
+        workers = [stack.enter_context(_Worker(str(p), one, **options)) for p, one in zip(pythons, heat, strict=True)]
+        for index in (0, -1, *range(len(batches[False]))):
+            for contender, worker in zip(heat, workers, strict=True):
+                answers[contender].append(worker.step(batches[contender.grouped][index]))
+            rates.append(limits.measure_ceilings(torch.device("cpu"), torch.float32).flops)
+    return {contender: found[2:] for contender, found in answers.items()}
+
+
 def run(step: Step, folder: Path, count: int, chosen: list[Contender], adapters_python: str | None) -> dict[str, Any]:
-    """Before the `count` batches that are timed, each contender warms up on the first and the last of them."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(step.model, trust_remote_code=False)
     found, classes = step_cases.examples(step, folder, tokenizer, count)
     orders = {False: found, True: sorted(found, key=lambda example: len(example[0]))}
     batches = {key: step_cases.batches(order, step.rows, tokenizer.pad_token_id or 0) for key, order in orders.items()}
-    answers: dict[Contender, list[dict[str, float]]] = {contender: [] for contender in chosen}
-    cpu, rates = torch.device("cpu"), []
-    with contextlib.ExitStack() as stack:
-        options: dict[str, Any] = {"model": step.model, "classes": classes, "method": step.method}
-        pythons = [adapters_python if one.library == "adapters" else sys.executable for one in chosen]
-        workers = [stack.enter_context(_Worker(str(p), one, **options)) for p, one in zip(pythons, chosen, strict=True)]
-        for index in (0, -1, *range(count)):
-            for contender, worker in zip(chosen, workers, strict=True):
-                answers[contender].append(worker.step(batches[contender.grouped][index]))
-            rates.append(limits.measure_ceilings(cpu, torch.float32).flops)
+    options: dict[str, Any] = {"model": step.model, "classes": classes, "method": step.method}
+    answers: dict[Contender, Answers] = {}
+    rates: list[float] = []
+    for heat in _heats(step, chosen):
+        own = _race(heat, batches, rates, adapters_python, options)
+        ours = [sum(a["seconds"] for a in timed) for timed in (answers.get(chosen[0], own[chosen[0]]), own[chosen[0]])]
+        drifted = {one: [a | {"seconds": a["seconds"] * ours[0] / ours[1]} for a in own[one]] for one in heat}
+        answers = drifted | answers
+    answers = {contender: answers[contender] for contender in chosen}
 
     config = transformers.AutoConfig.from_pretrained(step.model, trust_remote_code=False)
     limit, tokens = (
@@ -99,7 +120,7 @@ def run(step: Step, folder: Path, count: int, chosen: list[Contender], adapters_
         sum(len(ids) for ids, _ in found),
     )
     results = {}
-    for contender, (_, _, *timed) in answers.items():
+    for contender, timed in answers.items():
         seconds = statistics.mean(answer["seconds"] for answer in timed)
         results[contender.name] = {
             "seconds": seconds,

@@ -34,7 +34,7 @@ def grid(*axes: tuple[int, ...]) -> list[Tile]:
 
 def candidates(kernel: str, problem: Problem, dtype: torch.dtype) -> list[Tile]:
     if isinstance(problem, Attention):
-        if kernel == "attention_merge":
+        if kernel.startswith("attention_merge"):
             return grid((32, 64, 128), (64,), (4, 8), (1, 2))
         if dtype == torch.float32:
             return grid((32, 64), (32, 64), (4, 8), (2,))

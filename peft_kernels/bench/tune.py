@@ -43,7 +43,7 @@ def _routes(problem: Problem, backend: str, device: torch.device, dtype: torch.d
 def races(
     problems: Sequence[Problem], backend: str, device: torch.device, dtype: torch.dtype, rounds: int, workers: int
 ) -> Iterator[Race]:
-    """Of the problems that share a key, the first stands for all. `workers` compile tiles; with none, no tile is timed."""
+    """The first problem of a key stands for all. `workers` compile tiles; with none, no tile is timed."""
     known: set[str] = set()
     for problem in problems:
         variants: dict[str, Any] = {"": problem}

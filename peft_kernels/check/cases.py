@@ -102,6 +102,7 @@ SMALL: tuple[Problem, ...] = (
     Attention("vendor route", queries=150, size=64, prefix=30, route="vendor"),
     Attention("vendor route, causal, grouped", heads=4, kv_heads=2, prefix=90, causal=True, route="vendor"),
     Attention("vendor route, decoding", queries=1, keys=90, causal=True, own_prefixes=True, route="vendor"),
+    Attention("vendor route, own prefixes", kv_heads=1, own_prefixes=True, route="vendor", frozen=("prefix_v",)),
     Attention("vendor route, no prefix", keys=33, prefix=0, route="vendor", frozen=("k",)),
     Gathered("plain"),
     Gathered("dropout", ids=(3, 0, 1, 0), length=110, width=77, out=300, residual="float32", dropout=0.1),

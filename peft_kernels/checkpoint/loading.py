@@ -14,7 +14,7 @@ from peft_kernels.checkpoint.saved import Saved
 from peft_kernels.models import own_heads, roster
 from peft_kernels.models.adapting import Plan
 from peft_kernels.models.anatomy import Anatomy
-from peft_kernels.models.trimming import Options
+from peft_kernels.models.trimming import options_for
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -102,9 +102,9 @@ def load(
     *,
     head: bool = True,
     check_base: bool = True,
-    unpad: bool = True,
-    fused_loss: bool = False,
-    label_smoothing: float = 0.0,
+    unpad: bool | None = None,
+    fused_loss: bool | None = None,
+    label_smoothing: float | None = None,
 ) -> Model:
     """Put a saved adapter onto its base model, in place, and return the model. It can then train on.
 
@@ -116,7 +116,10 @@ def load(
         check_base: False accepts a model of the right shape whose weights are not those that the adapter had.
         unpad, fused_loss, label_smoothing: as for `fuse`.
     """
-    anatomy, options = Anatomy(model), Options(unpad, fused_loss, label_smoothing)
+    anatomy, options = (
+        Anatomy(model),
+        options_for(model, unpad=unpad, fused_loss=fused_loss, label_smoothing=label_smoothing),
+    )
     if any(parameter.is_meta for parameter in model.parameters()):
         raise ValueError("the model has parameters on the meta device, which cannot take a checkpoint's values")
     saved = _read(Path(folder), anatomy, head)

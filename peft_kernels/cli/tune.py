@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         tuning.read()
         for race in tune.races(problems, backend, args.device, dtype, args.rounds, workers):
-            tuning.store(args.device, **{"routes": {}, "tiles": {}} | {race.kind: {race.key: race.winner}})  # type: ignore[arg-type]
+            tuning.store(args.device, **{"routes": {}, "tiles": {}} | {race.kind: {race.key: race.winner}})
             default, winner = (1e3 * race.seconds[one] for one in (next(iter(race.seconds)), race.winner))
             rows.append([race.key, str(race.winner), f"{winner:.3g}", f"{default:.3g}"])
             results.append({"key": race.key, "ms": {str(one): 1e3 * s for one, s in race.seconds.items()}})

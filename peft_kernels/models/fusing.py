@@ -96,11 +96,14 @@ def _calls_checkpointed_layers(module: nn.Module) -> bool:
     return any(isinstance(layer, GradientCheckpointingLayer) for layers in lists for layer in layers)
 
 
-def fuse(model: Model, *, unpad: bool = True, fused_loss: bool = False, label_smoothing: float = 0.0) -> Model:
+def fuse(
+    model: Model, *, unpad: bool | None = None, fused_loss: bool | None = None, label_smoothing: float | None = None
+) -> Model:
     """Swap fused layers into a peft model or a plain transformers model, in place, and return it.
 
     Parameters, `state_dict` keys and saved files stay what they were. What cannot be fused runs as before,
     and `explain` says why. Fusing again is harmless, and takes in layers that were added since.
+    An option that is left out stays as it is: at first, padding is taken out and the loss is not fused.
 
     Args:
         unpad: False keeps the padding in the layers. With it, padded positions of the outputs hold zeros.
@@ -108,7 +111,7 @@ def fuse(model: Model, *, unpad: bool = True, fused_loss: bool = False, label_sm
         label_smoothing: for that loss.
     """
     check_module(model)
-    options = trimming.Options(unpad, fused_loss, label_smoothing)
+    options = trimming.options_for(model, unpad=unpad, fused_loss=fused_loss, label_smoothing=label_smoothing)
     stacks = find_stacks(model)
     for stack in stacks:
         for attention, sublayer in stack.modules("self", "cross"):

@@ -97,6 +97,8 @@ def _read(model: Any, kind: str, host: dict[str, Tensor], real: Tensor) -> Tenso
         ids, pad = host.get("input_ids"), model.config.pad_token_id
         last = real.shape[1] - 1 if ids is None or pad is None else (columns * (ids != pad)).argmax(1, keepdim=True)
         read |= columns == last
+    elif kind == "causal" and "labels" not in host:  # a loss of the caller's, such as a Trainer's with smoothing
+        read[:, :-1] = real[:, 1:]
     if kind not in ("first", "last") and "labels" in host:
         if host["labels"].shape != real.shape:
             return torch.ones_like(real)
@@ -108,7 +110,7 @@ def _read(model: Any, kind: str, host: dict[str, Tensor], real: Tensor) -> Tenso
 
 def _unless_read(needed: Needed, model: Any, kind: str, host: dict[str, Tensor]) -> Needed:
     if needed.kept is not None and (_read(model, kind, host, needed.kept) & ~needed.kept).any():
-        return Needed(None, "the model's own head or loss reads a padded position")
+        return Needed(None, "the head or a loss reads a padded position")
     return needed
 
 

@@ -62,7 +62,7 @@ def _prefixes(stack: Any, name: str) -> Prefixes:
 def _mixed_prefixes(stack: Any, mixture: Mixture, batch: int) -> tuple[Prefixes, dict[tuple[str, int], Tensor]]:
     each, masks = [_prefixes(stack, name) for name in mixture.names], {}
     prefixes: Prefixes = {"self": {}, "cross": {}}
-    for kind, layer in dict.fromkeys((kind, layer) for own in each for kind in own for layer in own[kind]):
+    for kind, layer in dict.fromkeys((key, index) for own in each for key in own for index in own[key]):
         prefixes[kind][layer], seen = mixture.prefix([own[kind].get(layer) for own in each], batch)
         if seen is not None:
             masks[kind, layer] = seen

@@ -17,7 +17,7 @@ from peft_kernels.models.changes import ADAPTED
 from peft_kernels.models.gating import gate_of
 from peft_kernels.models.mixture import Mixture
 from peft_kernels.models.record import active
-from peft_kernels.models.swapping import is_just
+from peft_kernels.models.swapping import is_just, is_patched
 
 LINEARS = (nn.Linear, Conv1D)
 
@@ -101,9 +101,8 @@ def _add_to_result(module: Any, args: tuple[Tensor, ...], y: Tensor) -> Tensor:
 
 def is_plain(module: Any) -> bool:
     """Whether a subclass can do its work. accelerate's `forward`, for a device map, can be pointed at that."""
-    replaced = "forward" in vars(module) and "_old_forward" not in vars(module)
     known = is_just(module, *_CLASSES, *_CLASSES.values())
-    return known and not replaced and type(module.weight) is nn.Parameter
+    return known and not is_patched(module) and type(module.weight) is nn.Parameter
 
 
 def take_over(module: Any) -> None:

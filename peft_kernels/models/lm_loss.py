@@ -13,9 +13,11 @@ from torch import Tensor, nn
 
 from peft_kernels import ops
 from peft_kernels.models import heads
+from peft_kernels.models.changes import TRIMMED
 from peft_kernels.models.hooks import Keywords
+from peft_kernels.models.mixture import ADAPTER_NAMES
 from peft_kernels.models.rows import Packing
-from peft_kernels.models.swapping import own_class
+from peft_kernels.models.swapping import is_patched, is_watched, own_class
 from peft_kernels.ops.linear_cross_entropy.call import IGNORED
 from peft_kernels.ops.linear_cross_entropy.reference import losses_of_logits
 
@@ -46,6 +48,21 @@ def is_plain(matrix: Any) -> bool:
     return own_class(matrix) is nn.Linear and not any(matrix.children()) and matrix.weight.itemsize > 1
 
 
+def check(model: Any, arguments: Keywords) -> None:
+    """Raise where the fused loss would pass over something of the user's."""
+    matrix = model.get_output_embeddings()
+    if TRIMMED.key not in vars(matrix):
+        raise RuntimeError("the LM head was replaced after the loss was fused; call pk.fuse again")
+    obstacles = {
+        "the model has a loss_function of its own": "_loss_function" in vars(model),
+        "the LM head has a hook or a forward of its own": is_patched(matrix) or is_watched(matrix),
+        "the trainer makes a chunked loss of its own": arguments.get("fused_lm_head"),
+        "the rows have different LoRAs on the LM head": arguments.get(ADAPTER_NAMES) and hasattr(matrix, "lora"),
+    }
+    for obstacle in filter(obstacles.get, obstacles):
+        raise ValueError(f"the loss cannot be fused, since {obstacle}; call pk.fuse(model, fused_loss=False)")
+
+
 def plan(model: Any, kind: str, arguments: Keywords, host: dict[str, Tensor], smoothing: float) -> Loss:
     """Takes the labels out of `arguments`, so that the model computes no loss of its own."""
     labels = arguments.pop("labels")
@@ -61,7 +78,7 @@ def plan(model: Any, kind: str, arguments: Keywords, host: dict[str, Tensor], sm
         labelled.pack(targets)[0].long(),
         labelled.count if divisor is None else divisor,
         smoothing,
-        getattr(model.config, "final_logit_softcapping", None),
+        model.config.final_logit_softcapping if model.config.model_type.startswith("gemma") else None,
         None if bias is None else bias[0],
     )
 
@@ -76,6 +93,7 @@ def _decoder_ids(model: Any, labels: Tensor) -> Tensor:
 def enter_matrix(matrix: Any, args: tuple[Tensor]) -> tuple[Tensor] | None:
     [states], loss = args, head.loss
     if loss is None:
+        head.rows = head.rows if head.rows is not None and head.rows.is_padded(states) else None
         return None if head.rows is None else (head.rows.pack(states),)
     if not loss.labelled.is_padded(states):
         raise ValueError(f"labels has shape {list(loss.labelled.shape)}, and the tokens {list(states.shape[:2])}")

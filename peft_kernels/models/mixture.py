@@ -10,7 +10,8 @@ from torch import Tensor
 from peft_kernels import ops
 from peft_kernels.models.record import BASE, Named
 from peft_kernels.nn.prefix import KeysAndValues
-from peft_kernels.ops.arguments import product_dtype
+from peft_kernels.ops.arguments import constant, product_dtype
+from peft_kernels.ops.gathered_low_rank.api import repeated
 
 ADAPTER_NAMES = "adapter_names"
 
@@ -26,17 +27,22 @@ class Mixture:
             raise ValueError(f"{ADAPTER_NAMES} has {len(names)} names, but the batch has {rows} rows")
         for name in dict.fromkeys(names):
             if name != BASE and name not in obstacles:
-                known = ", ".join(map(repr, (*obstacles, BASE)))
+                known = ", ".join(map(repr, dict.fromkeys((*obstacles, BASE))))
                 raise ValueError(f"{ADAPTER_NAMES} holds the unknown name {name!r}; the model has {known}")
             if obstacle := obstacles.get(name):
                 raise ValueError(obstacle)
-        self.names = tuple(name for name in obstacles if name in names)  # those in use
+        self.obstacles = obstacles
+        self.names = tuple(name for name in obstacles if name in names and name != BASE)  # those in use
         self.rows = [-1 if name == BASE else self.names.index(name) for name in names]
         self._kept: dict[Any, Any] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of a cache gathers again."""
+        return vars(self) | {"_kept": {}}
+
     def kept(self, key: Any, make: Callable[[], Any]) -> Any:
         """With gradients, everything is made afresh, so that a checkpointed layer replays what it did."""
-        if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        if torch.is_grad_enabled() or (torch.compiler.is_compiling() and key not in self._kept):
             return make()
         if key not in self._kept:
             self._kept[key] = make()
@@ -44,12 +50,9 @@ class Mixture:
 
     def ids(self, batch: int, device: torch.device) -> Tensor:
         """Beams, returned sequences and choices lie next to their row."""
-        if (batch, device) not in self._kept:
-            if batch % len(self.rows):
-                raise ValueError(f"{ADAPTER_NAMES} has {len(self.rows)} names, but a layer was given {batch} rows")
-            ids = torch.tensor(self.rows, dtype=torch.int32, device="cpu").repeat_interleave(batch // len(self.rows))
-            self._kept[batch, device] = ids.to(device, non_blocking=True)
-        return self._kept[batch, device]
+        if batch % len(self.rows):
+            raise ValueError(f"{ADAPTER_NAMES} has {len(self.rows)} names, but a layer was given {batch} rows")
+        return constant(tuple(row for row in self.rows for _ in range(batch // len(self.rows))), device)
 
     def update(self, named: Named, x: Tensor, residual: Tensor, after_norm: bool = False) -> Tensor:
         """`residual`, plus each row's own LoRA or adapter on x."""
@@ -59,10 +62,20 @@ class Mixture:
             modules: list[Any] = [named[name] if has else None for name, has in zip(self.names, own, strict=True)]
             return ops.Bank([m and m.as_update() for m in modules], dtype) if any(modules) else None
 
+        def prepare() -> Callable[[Tensor, Tensor], Tensor]:
+            if (bank := self.kept(key, make)) is None:
+                return lambda x, residual: residual
+            ids = self.ids(x.shape[0], x.device)
+            if decodes:
+                return repeated(x, bank, ids, residual)
+            return lambda x, residual: ops.gathered_low_rank(x, bank, ids, residual=residual)
+
         dtype = product_dtype(x)
-        if (bank := self.kept((id(named), after_norm, dtype), make)) is None:
-            return residual
-        return ops.gathered_low_rank(x, bank, self.ids(x.shape[0], x.device), residual=residual)
+        key = id(named), after_norm, dtype
+        decodes = not (torch.is_grad_enabled() or torch.compiler.is_compiling()) and x.shape[1] == 1
+        if not decodes:
+            return prepare()(x, residual)
+        return self.kept((key, x.shape, x.dtype, residual.shape, residual.dtype), prepare)(x, residual)
 
     def prefix(self, own: Sequence[KeysAndValues | None], batch: int) -> tuple[KeysAndValues, Tensor | None]:
         """From each name's prefix, each row's; and where their lengths differ, which keys a row has."""
@@ -75,8 +88,7 @@ class Mixture:
         )
         if all(lengths[row] == max(lengths) for row in self.rows):
             return (k, v), None
-        seen = torch.arange(max(lengths), device="cpu") < torch.tensor(lengths, device="cpu")[:, None]
-        return (k, v), seen.to(some.device, non_blocking=True)[ids]
+        return (k, v), torch.arange(max(lengths), device=some.device) < constant(tuple(lengths), some.device)[ids, None]
 
     def linear(self, x: Tensor, weights: Sequence[Mapping[str, Tensor]]) -> Tensor:
         """Each row through its own of some small layers: one for each name, and last the base's."""

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from peft_kernels.models.anatomy import Anatomy
@@ -37,20 +36,29 @@ def _labels(model: Any) -> dict[str, Any]:
     return {name: getattr(model.config, name) for name in _LABELS}
 
 
+def _refuse_other_active(module: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """The head's own keys, and its parameters' order in an optimiser, are those of the adapter that was active."""
+    spares = getattr(module, "spare_heads", None)
+    if spares is not None and any(key.startswith(f"{prefix}spare_heads.{spares._active}.") for key in state):
+        saved = [name for name in spares if not any(key.startswith(f"{prefix}spare_heads.{name}.") for key in state)]
+        other = " or ".join(map(repr, saved)) or "another adapter"
+        raise ValueError(f"the state was saved with {other} active, not {spares._active!r}; call pk.set_adapter first")
+
+
 def remember_base(anatomy: Anatomy) -> None:
     """Before the first adapter trains or loads them."""
-    model, added = anatomy.model, added_parameters(anatomy.model)
+    model, added, head = anatomy.model, added_parameters(anatomy.model), anatomy.task_head()
     poolers = [m for path, m in model.named_modules() if is_pooler(path) and not added.issuperset(_own(m).values())]
-    for module in (*anatomy.task_head(), *poolers):
-        HELD.change(module, base_head={name: parameter.detach().clone() for name, parameter in _own(module).items()})
+    for module in (*head, *poolers):
+        values = {name: parameter.detach().clone() for name, parameter in _own(module).items()}
+        guard = module.register_load_state_dict_pre_hook(_refuse_other_active)
+        HELD.change(module, guard, base_head=values, head_trains=module in head)
     HELD.change(model, spare_labels={None: _labels(model)})
 
 
 def _fresh(module: Any) -> dict[str, nn.Parameter]:
-    return {
-        name: nn.Parameter(module.base_head[name].to(like, copy=True), like.requires_grad)
-        for name, like in _own(module).items()
-    }
+    values = {name: module.base_head[name].to(like, copy=True) for name, like in _own(module).items()}
+    return {name: nn.Parameter(value, module.head_trains) for name, value in values.items()}
 
 
 def switch(model: Any, old: str, new: str) -> None:
@@ -61,6 +69,8 @@ def switch(model: Any, old: str, new: str) -> None:
         spares = module.spare_heads
         incoming = _own(spares.pop(new)) if new in spares else _fresh(module)
         spares[old] = _Spare(_own(module))
+        for name in sorted(spares):  # whatever the order of switching was
+            spares[name] = spares.pop(name)
         for name, parameter in incoming.items():
             setattr(module, name, parameter)
     model.spare_labels[old] = _labels(model)
@@ -73,11 +83,12 @@ def forget(model: Any, name: str) -> None:
     model.spare_labels.pop(name)
 
 
-@torch.no_grad()
 def restore_base(model: Any) -> None:
+    added, stack = added_parameters(model), Anatomy(model).stacks[0].module
+    dtype = next(p.dtype for p in stack.parameters() if p.is_floating_point() and p not in added)
     for module in holders(model):
         for name, parameter in _own(module).items():
-            parameter.copy_(module.base_head[name])
+            parameter.grad, parameter.data = None, module.base_head[name].to(parameter.device, dtype)
     model.config.update(model.spare_labels[None])
 
 
@@ -87,7 +98,7 @@ def mix(module: Any, args: tuple[Tensor], output: Tensor) -> Tensor | None:
         return None
     if not isinstance(module, nn.Linear):
         raise ValueError(f"the task head holds a {type(module).__name__}, and rows can differ in linear layers only")
-    spares, x = getattr(module, "spare_heads", {}), args[0]
-    weights = [_own(spares[name] if name in spares else module) for name in mixture.names]
+    spares, x = dict(getattr(module, "spare_heads", {})), args[0]
+    weights = [_own(spares.get(name, module)) for name in mixture.names]
     y = mixture.linear(x, [*weights, module.base_head])  # type: ignore[list-item]
     return mixture.update(module.lora, x, y) if hasattr(module, "lora") else y  # type: ignore[arg-type]

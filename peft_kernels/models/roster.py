@@ -8,7 +8,7 @@ from peft_kernels.models.anatomy import Anatomy
 from peft_kernels.models.attention import IMPLEMENTATION
 from peft_kernels.models.changes import ADAPTED, HELD
 from peft_kernels.models.configs import switch_attention
-from peft_kernels.models.record import Named, Record
+from peft_kernels.models.record import BASE, Named, Record, added_parameters
 from peft_kernels.models.swapping import is_sharded
 
 
@@ -31,9 +31,12 @@ def _check_unwrapped(model: Any) -> None:
 
 
 def own_changes(model: Any, record: Record) -> list[str]:
-    """The base model's weights that are this adapter's alone."""
-    shared = getattr(model, "changed_weights", ())
+    """The base model's weights that are this adapter's alone, with those that the user unfroze for it."""
+    shared, kept = getattr(model, "changed_weights", ()), added_parameters(model)
+    kept |= {parameter for module in own_heads.holders(model) for parameter in module.parameters()}
     own = [key for key in record.changed if key not in shared and not own_heads.is_pooler(key)]
+    if list(records(model)) == [record.name]:
+        own += [key for key, parameter in model.named_parameters() if parameter.requires_grad and parameter not in kept]
     return ["the whole backbone"] if record.trains_backbone else own
 
 
@@ -44,18 +47,21 @@ def check_room(model: Any, record: Record) -> None:
         raise ValueError(
             f"the model already has the adapter {record.name!r}; give all methods in one call, or another name"
         )
-    for one in (record, *records(model).values()):
+    for one in (model.adapter_record, record):
         if changes := own_changes(model, one):
             raise ValueError(f"the adapter {one.name!r} changes {changes[0]}, so it cannot share a base with another")
     _check_unwrapped(model)
 
 
 def _obstacles(model: Any) -> dict[str, str | None]:
-    return {
-        name: record.unmixable
-        and f"the adapter {name!r} has {record.unmixable}, which cannot be mixed with others in a batch"  # type: ignore[misc]
-        for name, record in records(model).items()
-    }
+    """For each adapter, and for the base where it has one: why a row of a mixed batch cannot have it."""
+    found: dict[str, str | None] = dict.fromkeys(records(model))
+    for name, record in records(model).items():
+        if record.unmixable:
+            found[name] = f"the adapter {name!r} has {record.unmixable}, which cannot be mixed with others in a batch"
+    if changes := own_changes(model, model.adapter_record):
+        found[BASE] = f"the adapter has changed {changes[0]}, so no row can have the base model"
+    return found
 
 
 def _activate(model: Any, record: Record) -> None:
@@ -71,18 +77,19 @@ def _wire(model: Any, options: trimming.Options) -> None:
     """For the active adapter, and for all that a batch can mix."""
     trimming.untrim(model)
     ADAPTED.undo(model)
-    anatomy, own = Anatomy(model), model.adapter_record
+    anatomy, own, obstacles = Anatomy(model), model.adapter_record, _obstacles(model)
     running = {name: r.additions for name, r in records(model).items() if r is own or not r.unmixable}
     wiring.wire_matrices([addition for additions in running.values() for addition in additions])
     for stack in anatomy.stacks:
-        wiring.wire(anatomy, stack, running, _obstacles(model))
+        wiring.wire(anatomy, stack, running, obstacles)
     for module in () if own.trains_backbone else anatomy.task_head():
         ADAPTED.change(module, module.register_forward_pre_hook(hooks.cast_input))
     for module in own_heads.holders(model):
         ADAPTED.change(module, module.register_forward_hook(own_heads.mix))
-    entering = model.register_forward_pre_hook(choosing.enter_model, with_kwargs=True)
-    leaving = model.register_forward_hook(choosing.leave_model, always_call=True)
-    ADAPTED.change(model, entering, leaving, mixing_obstacles=_obstacles(model))
+    for part in {model, model.base_model}:  # a pooler lies in the second
+        entering = part.register_forward_pre_hook(choosing.enter_model, with_kwargs=True)
+        leaving = part.register_forward_hook(choosing.leave_model, always_call=True)
+        ADAPTED.change(part, entering, leaving, mixing_obstacles=obstacles)
     if hasattr(model, "_validate_model_kwargs"):
         generate, accept = (functools.partial(f, model) for f in (choosing.generate, choosing.accept_arguments))
         ADAPTED.change(model, generate=generate, _validate_model_kwargs=accept)

@@ -62,6 +62,11 @@ def hook_count(module: nn.Module) -> int:
     return forward + len(module._backward_pre_hooks) + len(module._backward_hooks)
 
 
+def is_patched(module: nn.Module) -> bool:
+    """Whether it has a `forward` of its own, other than the one by which accelerate moves tensors."""
+    return "forward" in vars(module) and "_old_forward" not in vars(module)
+
+
 def is_watched(module: nn.Module, before: bool = True) -> bool:
     """Whether it has a hook of the user's: after its call, or with `before`, any."""
     hooks = [*module._forward_hooks.values()]

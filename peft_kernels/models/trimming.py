@@ -21,10 +21,11 @@ from peft_kernels.models.hooks import Keywords, by_name
 from peft_kernels.models.mixture import ADAPTER_NAMES
 from peft_kernels.models.rows import Packing
 from peft_kernels.models.stand_in import ORIGINALS
-from peft_kernels.models.swapping import is_watched, own_class, unswap
+from peft_kernels.models.swapping import is_patched, is_watched, own_class, unswap
 from peft_kernels.ops.arguments import check_flag, check_rate
 
 _ROW_BY_ROW = ("peft.tuners.lora.layer", "peft.tuners.lora.bnb", "peft.tuners.lora.dora", "peft.tuners.ia3")
+_LIBRARIES = ("torch.", "torchao.", "transformers.", "peft.", "bitsandbytes.", "peft_kernels.")
 _TUPLE_KEYWORD = "peft_kernels_tuple"
 
 
@@ -40,6 +41,15 @@ class Options:
         check_rate("label_smoothing", self.label_smoothing)
         if self.label_smoothing and not self.fused_loss:
             raise ValueError("label_smoothing is part of the fused loss; pass fused_loss=True with it")
+
+
+def options_for(model: nn.Module, **given: Any) -> Options:
+    """An option that is None stays as the model has it."""
+    found = (vars(module)["trimming"].options for module in model.modules() if "trimming" in vars(module))
+    given = {name: value for name, value in given.items() if value is not None}
+    return replace(
+        next(found, Options()), **({"label_smoothing": 0.0} if given.get("fused_loss") is False else {}) | given
+    )
 
 
 class Trimming(NamedTuple):
@@ -62,11 +72,17 @@ def _watcher(modules: Any) -> str | None:
             return f"{path} is compiled, and its shapes stay as they are"
         if origin.startswith("peft.tuners.") and not origin.startswith((*_ROW_BY_ROW, "peft.tuners.tuners_utils")):
             return f"{path} is a {type(module).__name__}, which may tell rows apart"
+        if not origin.startswith(_LIBRARIES) or is_patched(module):
+            return f"{path} has a forward of its own, which may tell rows apart"
     return None
 
 
+def _layer_lists(model: Any) -> dict[str, Any]:
+    paths = (f"{stack.path}.{stack.layers}".lstrip(".") for stack in model.trimming.stacks)
+    return {path: model.get_submodule(path) for path in paths}
+
+
 def _call_obstacle(model: Any, arguments: Keywords) -> str | None:
-    own: Trimming = model.trimming
     cache, config = cache_in(arguments), model.config
     kept = arguments.get("logits_to_keep", 0)
     if isinstance(kept, Tensor) or kept or arguments.get("encoder_outputs") is not None:
@@ -87,13 +103,15 @@ def _call_obstacle(model: Any, arguments: Keywords) -> str | None:
         return f"the attention is {config._attn_implementation!r}"
     if getattr(config, "chunk_size_feed_forward", 0):
         return "chunk_size_feed_forward is set"
-    device = next(model.parameters()).device
+    device = next((value.device for value in arguments.values() if isinstance(value, Tensor)), torch.device("cpu"))
     if device.type == "meta" or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
         return "the call is being traced, and its shapes stay as they are"
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         return "a graph is being captured, and its shapes stay as they are"
-    lists = (f"{stack.path}.{stack.layers}".lstrip(".") for stack in own.stacks)
-    return _watcher(found for path in lists for found in model.get_submodule(path).named_modules(prefix=path))
+    lists = _layer_lists(model)
+    if any(unpadding.wired_layer(entry) is None for layers in lists.values() for entry in layers):
+        return "a layer was added after fusing"
+    return _watcher(found for path, layers in lists.items() for found in layers.named_modules(prefix=path))
 
 
 def _inserted(model: Any) -> int:
@@ -125,18 +143,24 @@ def _unpad(model: Any, arguments: Keywords, host: dict[str, Tensor], report: lis
         )
     if prunes := _prunes(model, arguments, needs[0]):
         report.append("the last layer ran on each row's first token")
-    if own.kind in heads.LANGUAGE_MODELS:
+    if own.kind in heads.LANGUAGE_MODELS and not is_watched(model.get_output_embeddings()):
         lm_loss.head.rows = outputs[-1]
     first, inserted = outputs[0], _inserted(model)
     inside = Packing(_with_prompt(first.kept, inserted)) if first and inserted else first
+    last: Any = tuple(unpadding.wired_layer(layers[-1]) for layers in _layer_lists(model).values())
     window, mask = getattr(model.config, "sliding_window", None), host.get("attention_mask")
     windowed = window is not None and mask is not None and mask.shape[-1] > window
-    return unpadding.Pass((inside, *outputs[1:]), first, prunes, tuple(need.plain and not windowed for need in needs))
+    return unpadding.Pass(
+        (inside, *outputs[1:]), first, last, prunes, tuple(need.plain and not windowed for need in needs)
+    )
 
 
 def _plan(model: Any, args: tuple[Any, ...], kwargs: Keywords, compiled: bool) -> tuple[Any, Keywords] | None:
     own: Trimming = model.trimming
     arguments, report, changed = by_name(own.parameters, args, kwargs), [], False
+    lm_loss.head.rows = lm_loss.head.loss = None  # torch runs no hook after Ctrl-C
+    if arguments.get(ADAPTER_NAMES) is not None and "adapter_records" not in vars(model):
+        raise ValueError(f"{ADAPTER_NAMES} is given, but the model has no adapter from adapt or load")
     obstacle = own.obstacle or ("the model is compiled" if compiled else _call_obstacle(model, arguments))
     fuses_loss = own.fuses_loss and model.training and arguments.get("labels") is not None
     host = heads.on_the_host(arguments) if fuses_loss or obstacle is None else {}
@@ -145,8 +169,7 @@ def _plan(model: Any, args: tuple[Any, ...], kwargs: Keywords, compiled: bool) -
     elif any((plan := _unpad(model, arguments, host, report)).packings) or plan.first_tokens:
         arguments[unpadding.PASS_KEYWORD], changed = plan, True
     if fuses_loss:
-        if TRIMMED.key not in vars(model.get_output_embeddings()):
-            raise RuntimeError("the LM head was replaced after the loss was fused; fuse again with fused_loss=True")
+        lm_loss.check(model, arguments)
         lm_loss.head.loss = loss = lm_loss.plan(model, str(own.kind), arguments, host, own.options.label_smoothing)
         plain = lm_loss.is_plain(model.get_output_embeddings())
         how = "without logits" if plain else "from their logits alone, since the LM head is no plain linear layer"

@@ -25,6 +25,7 @@ _LAYER_KEYWORD = "peft_kernels_layer"  # for a layer's: the `Attending` of each 
 class Pass(NamedTuple):
     packings: tuple[Packing | None, ...]  # for each stack; None where it keeps its padding
     encoded: Packing | None  # of the encoder's result, which has lost its prompt
+    last: tuple[nn.Module, ...]  # each stack's last layer
     first_tokens: bool  # whether the last layer computes nothing else
     plain: tuple[bool, ...]  # whether each stack's own mask holds nothing but padding and causality
 
@@ -33,7 +34,6 @@ class LayerSlot(NamedTuple):
     """A layer holds this as `packing_slot`."""
 
     stack: int
-    is_last: bool
     attention: SubLayer
     encoder_states: int | None  # their place among its arguments
 
@@ -73,7 +73,7 @@ def enter_layer(layer: Any, args: tuple[Any, ...], kwargs: Keywords) -> tuple[An
     if (own := kwargs.get(PASS_KEYWORD)) is None:
         return None
     slot, states, kwargs = layer.packing_slot, args[0], dict(kwargs)
-    packing, plain, prunes = own.packings[slot.stack], own.plain[slot.stack], own.first_tokens and slot.is_last
+    packing, plain, prunes = own.packings[slot.stack], own.plain[slot.stack], own.first_tokens and layer in own.last
     if packing is None and not prunes:
         return None
     packing = packing or _whole(states)
@@ -99,7 +99,7 @@ def packing_of(kwargs: Keywords) -> Packing | None:
 
 
 def leave_layer(layer: Any, args: Any, kwargs: Keywords, output: Any) -> Any:
-    if (packing := packing_of(kwargs)) is None or not layer.packing_slot.is_last:
+    if (packing := packing_of(kwargs)) is None or layer not in kwargs[PASS_KEYWORD].last:
         return None
     return (packing.pad(output[0]), *output[1:]) if isinstance(output, tuple) else packing.pad(output)
 
@@ -154,6 +154,11 @@ def enter_attention(attention: Any, args: tuple[Any, ...], kwargs: Keywords) -> 
     return args, kwargs | {ROWS_KEYWORD: attending}
 
 
+def wired_layer(entry: nn.Module) -> nn.Module | None:
+    """An item of a stack's list may be a wrapper around the layer."""
+    return next((module for module in entry.modules() if isinstance(vars(module).get("packing_slot"), LayerSlot)), None)
+
+
 def _hook(module: nn.Module, slot: Any, before: Any = None, after: Any = None) -> None:
     TRIMMED.change(module, packing_slot=slot)
     if before is not None:
@@ -164,8 +169,8 @@ def _hook(module: nn.Module, slot: Any, before: Any = None, after: Any = None) -
 
 def wire(stack: FoundStack, index: int) -> None:
     _hook(stack.module, index, after=leave_stack)
-    for position, (layer, sublayers) in enumerate(stack.layers.items(), 1):
+    for layer, sublayers in stack.layers.items():
         place = list(inspect.signature(layer.forward).parameters).index("encoder_hidden_states") if index else None
-        _hook(layer, LayerSlot(index, position == len(stack.layers), sublayers[0], place), enter_layer, leave_layer)
+        _hook(layer, LayerSlot(index, sublayers[0], place), enter_layer, leave_layer)
     for attention, sublayer in stack.modules("self", "cross"):
         _hook(attention, sublayer.kind, enter_attention)

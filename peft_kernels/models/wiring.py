@@ -15,6 +15,7 @@ from peft_kernels.models.changes import ADAPTED
 from peft_kernels.models.families import SubLayer
 from peft_kernels.models.gating import GateSlot
 from peft_kernels.models.placing import Addition
+from peft_kernels.models.record import BASE
 from peft_kernels.models.stand_in import ORIGINALS
 
 
@@ -146,10 +147,10 @@ def wire(
     if gates and stack.is_causal:
         _after(stack.module, hooks.end_pass, with_kwargs=True)
     by_layer: dict[nn.Module, list[tuple[Addition, SubLayer]]] = {}
-    for addition, place in ((addition, place) for addition in own for place in addition.places):
+    for addition, place in ((a, p) for a in own for p in a.places):
         by_layer.setdefault(place.layer, []).append((addition, place.sublayer))
     for layer, sublayers in stack.layers.items():
-        _wire_layer(layer, sublayers, by_layer.get(layer, []), len(obstacles) > 1)
+        _wire_layer(layer, sublayers, by_layer.get(layer, []), len(set(obstacles) - {BASE}) > 1)
 
 
 def wire_matrices(additions: Sequence[Addition]) -> None:

@@ -1,6 +1,8 @@
 """Argument checks that the ops share. An error names the argument, what it was, and what would work."""
 
+import functools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -65,6 +67,18 @@ def as_rows(name: str, value: Tensor) -> Tensor:
     if value.dim() == 0 or value.shape[-1] == 0:
         raise ValueError(f"{name} has shape {list(value.shape)}; it must be [..., in] with at least one feature")
     return value.reshape(-1, value.shape[-1])
+
+
+@functools.lru_cache(maxsize=4096)
+def _constant(values: tuple[Any, ...], device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(values, dtype=torch.int32, device=device)
+
+
+def constant(values: tuple[Any, ...], device: torch.device) -> Tensor:
+    """As int32. It is kept, since a copy to a GPU makes the host wait, and cannot be captured in a graph."""
+    compiling = torch.compiler.is_compiling()
+    return torch.tensor(values, dtype=torch.int32, device=device) if compiling else _constant(values, device)
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:

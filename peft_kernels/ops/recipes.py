@@ -14,11 +14,13 @@ from torch import Tensor
 class _Recipe(NamedTuple):
     make: Callable[..., Tensor]
     tensors: tuple[Tensor | None, ...]
-    versions: list[int]  # of the result and of the tensors
+    versions: list[int]
 
 
 def _versions(*tensors: Tensor | None) -> list[int]:
-    return [tensor._version for tensor in tensors if tensor is not None]
+    """And which hooks pack saved tensors: a checkpointed region must save the same with a copy of its input."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return [id(hooks and hooks[0]), *(tensor._version for tensor in tensors if tensor is not None)]
 
 
 def attach(result: Tensor, make: Callable[..., Tensor], *tensors: Tensor | None) -> None:

@@ -72,7 +72,7 @@ def test_the_prefix_stays_out_of_the_cache(target, cache, padded):
             for start, end in ((0, 4), (4, 6), (6, 7))
         ]
     assert store.get_seq_length() == 7
-    torch.testing.assert_close(torch.cat(steps, 1) * mask[..., None], whole, **CLOSE)
+    torch.testing.assert_close(torch.cat(steps, 1), whole, **CLOSE)
 
 
 def test_a_decoder_without_a_prefix_matches_transformers(target):

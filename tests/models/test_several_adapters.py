@@ -206,3 +206,42 @@ def test_bench_decode(target, tmp_path, capsys):
     options = ["--device", str(target.device), "--batch", "2", "--tokens", "2", "--rounds", "1"]
     assert main(["bench", "decode", "--model", str(tmp_path), *options]) == 0
     assert capsys.readouterr().out.count("at most 1.25×") == 2
+
+
+def two_adapters(family, target, **options):
+    model = base(family).to(target.device)
+    return stirred(
+        pk.adapt(pk.adapt(model, pk.LoRA(2), name="a", **options).requires_grad_(False), pk.LoRA(3), name="b")
+    )
+
+
+def test_a_new_adapter_trains_its_head_keeps_the_options_and_its_state_names_the_active_one(target):
+    model, inputs = two_adapters("bert", target, unpad=False), batch("bert", target.device)
+    assert model.classifier.weight.requires_grad and not model.bert.pooler.dense.weight.requires_grad
+    model.bert.pooler.dense.weight.data.mul_(2)
+    pooled = model.bert(inputs["input_ids"], adapter_names=["a", "b", "a"]).pooler_output
+    assert "unpad=False" in str(pk.explain(model))
+    state = copy.deepcopy(model.state_dict())
+    torch.testing.assert_close(
+        pooled[0], pk.set_adapter(model, "a").bert(inputs["input_ids"]).pooler_output[0], **CLOSE
+    )
+    with pytest.raises(ValueError, match=r"saved with 'b' active, not 'a'; call pk\.set_adapter"):
+        model.load_state_dict(state, strict=False)
+
+
+def test_the_passes_that_generate_makes_on_its_own_have_the_rows_adapters(target):
+    model, ids = two_adapters("llama", target).eval(), torch.tensor([[5, 6, 7]], device=target.device)
+    options = {"guidance_scale": 2.0, "max_new_tokens": 2, "output_scores": True, "return_dict_in_generate": True}
+    mixed = model.generate(ids, adapter_names=["a"], **options).scores
+    torch.testing.assert_close(mixed, pk.set_adapter(model, "a").generate(ids, **options).scores, **CLOSE)
+
+
+def test_a_changed_base_is_no_base_and_a_half_precision_one_comes_back(target):
+    model, inputs = pk.adapt(base("bert").to(target.device, torch.bfloat16), pk.LoRA()), batch("bert", target.device)
+    model(**inputs)
+    assert pk.remove_adapter(model, "default")(**inputs).logits.dtype == torch.bfloat16
+    with pytest.raises(ValueError, match="has no adapter from adapt or load"):
+        pk.fuse(model)(**inputs, adapter_names=["default"] * 3)
+    pk.adapt(model, pk.LoRA()).bert.embeddings.LayerNorm.requires_grad_(True)
+    with pytest.raises(ValueError, match=r"changes bert\.embeddings\.LayerNorm\.weight"):
+        pk.adapt(model, pk.LoRA(), name="other")

@@ -1,4 +1,4 @@
-"""The CUDA kernels: on a GPU, and the same sources on the host, with a thread for each lane; and the code nvcc makes."""
+"""The CUDA kernels: on a GPU, and the same sources on the host, a thread for each lane; and nvcc's code."""
 
 import importlib.util
 import os
@@ -34,7 +34,9 @@ def on_host(tmp_path_factory):
     if os.environ.get("PEFT_KERNELS_SANITIZE") == "1":
         flags += ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     subprocess.run(["c++", *flags, "-x", "c++", *SOURCES, ROOT / "csrc/cuda/bindings.cpp", "-o", library], check=True)
-    return importlib.util.module_from_spec(importlib.util.spec_from_file_location("_cuda", library))
+    specification = importlib.util.spec_from_file_location("_cuda", library)
+    specification.loader.exec_module(module := importlib.util.module_from_spec(specification))
+    return module
 
 
 @pytest.fixture(params=["host", *(["gpu"] if torch.cuda.is_available() else [])])

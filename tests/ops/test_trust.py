@@ -109,7 +109,7 @@ def test_where_the_vendor_route_is_the_default_it_applies_or_gives_way(target, c
     for other in ({"dropout": 0.1}, {"mask": "right"}, {"keys": 60}, {"route": "single"}, {"return_gate": True}):
         run(replace(ATTENTION, **other))
     assert len(calls) == 2  # the check, and the first call
-    with pytest.raises(pk.BackendError, match="route 'vendor' cannot run this call: .* no mask"):
+    with pytest.raises(pk.BackendError, match=r"route 'vendor' cannot run this call: .* no mask"):
         run(replace(ATTENTION, mask="right", route="vendor"))
 
     monkeypatch.setattr(vendor, "grads_over_keys", None)

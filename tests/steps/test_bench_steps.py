@@ -41,8 +41,7 @@ def test_each_contender_runs_in_a_process_of_its_own(options, tmp_path, capsys):
 
 
 def test_missing_data_is_named(options, capsys):
-    with pytest.raises(SystemExit):
-        main([*options, "--filter", "abstracts"])
+    assert main([*options, "--filter", "abstracts"]) == 2
     assert "medical_tc_test.csv" in capsys.readouterr().err
 
 

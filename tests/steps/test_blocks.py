@@ -86,7 +86,7 @@ def our_products(monkeypatch):
 @pytest.mark.on(*native.instruction_sets())
 @pytest.mark.usefixtures("our_products", "poisoned_memory")
 @pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
-@pytest.mark.parametrize("shape", [(1, 1, 1), (3, 77, 51), (5, 300, 410), (1601, 70, 40)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 1, 1), (3, 77, 51), (14, 300, 410), (17, 300, 410), (1601, 70, 40)], ids=str)
 @pytest.mark.parametrize("conv1d", [False, True])
 def test_our_product(target, shape, dtype, conv1d, threads):
     threads(3)
@@ -126,3 +126,12 @@ def test_a_cpu_with_the_instructions_is_left_to_the_vendor(target, monkeypatch):
     monkeypatch.setattr(products, "cpu_lacks", products.cpu_lacks.__wrapped__)
     results(pk.fuse(with_lora(model=base().bfloat16()), fused_loss=True), batch())
     assert "product" not in target.launched
+
+
+@ONCE
+def test_a_checkpointed_layer_saves_the_same_from_a_copy_of_its_input(target):
+    plain, fused = twins(with_lora("bert", base("bert", num_hidden_layers=3)), target)
+    fused.gradient_checkpointing_enable({"use_reentrant": False})
+    inputs = batch("bert", target.device)
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach().clone(), lambda tensor: tensor):
+        assert_alike(results(fused, inputs), results(plain, inputs))

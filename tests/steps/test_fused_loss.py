@@ -109,5 +109,10 @@ def test_what_cannot_be_fused_is_said(target, monkeypatch):
         with pytest.raises(ValueError, match="labels holds 50, and there are 50 classes"):
             model(**inputs | {"labels": torch.full_like(inputs["labels"], 50)})
     assert model.lm_head(torch.ones(2, 5, 32, device=target.device)).shape == (2, 5, 50)
+    with model.lm_head.register_forward_hook(lambda *args: None), pytest.raises(ValueError, match="has a hook"):
+        model(**inputs)
+    model.loss_function = lambda **arguments: None
+    with pytest.raises(ValueError, match="a loss_function of its own"):
+        model(**inputs)
     with pytest.raises(RuntimeError, match="the LM head was replaced"):
         with_lora(model=model, target_modules=["lm_head"])(**inputs)

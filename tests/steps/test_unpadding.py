@@ -57,7 +57,7 @@ def test_every_method_gives_what_it_gives_with_padding(target, family):
     methods += [pk.HyperGrid("L2", 4, 6, tasks=2 if by_task else None)]
     for prompt in ([], [pk.Prompt(2)]):
         padded = stirred(pk.adapt(base(family), *methods, *prompt, unpad=False)).to(target.device)
-        packed = pk.fuse(copy.deepcopy(padded))
+        packed = pk.fuse(copy.deepcopy(padded), unpad=True)
         inputs = padded_batch(family, target, left=bool(prompt) and FAMILIES[family][1] != "SEQ_CLS")
         inputs |= {"task_ids": torch.tensor([1, 0, 1], device=target.device)} if by_task else {}
         if family == "whisper":
@@ -218,3 +218,44 @@ def test_bad_options_are_named_before_anything_changes(target):
     with pytest.raises(ValueError, match="pass fused_loss=True with it"):
         pk.adapt(model, pk.LoRA(), label_smoothing=0.1)
     assert "is not adapted or fused" in str(pk.explain(model))
+
+
+def test_a_loss_of_the_callers_finds_the_pad_before_a_left_padded_row(target):
+    plain, fused = twins(with_lora("gpt2"), target)
+    inputs = batch("gpt2", target.device, left=True)
+    read = inputs.pop("labels")[:, 1:] != -100
+    torch.testing.assert_close(*(model(**inputs).logits[:, :-1][read] for model in (fused, plain)), **CLOSE)
+
+
+def test_a_users_module_in_a_layer_and_a_list_of_layers_that_was_cut(target):
+    class Leaning(torch.nn.Sequential):
+        def forward(self, x):
+            return super().forward(x) + x[:, :1]
+
+    (plain, fused), inputs = twins(base("gpt2"), target), batch("gpt2", target.device)
+    for model in (plain, fused):
+        model.transformer.h = model.transformer.h[:1]
+    assert_same_results(fused, plain, inputs)
+    assert "ran packed" in report(fused)
+    for model in (plain, fused):
+        model.transformer.h[0].mlp = Leaning(model.transformer.h[0].mlp)
+    assert_same_results(fused, plain, inputs)
+
+
+@pytest.mark.parametrize("fused_loss", [False, True])
+def test_ctrl_c_leaves_nothing_behind(target, fused_loss):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    plain, fused = twins(base().train(), target)
+    inputs = batch(device=target.device)
+    with fused.model.norm.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        pk.fuse(fused, fused_loss=fused_loss)(**inputs)
+    torch.testing.assert_close(*(model(inputs["input_ids"]).logits for model in (fused, plain)), **CLOSE)
+
+
+def test_a_replica_of_data_parallel_has_no_parameters_to_ask(target, monkeypatch):
+    model = pk.fuse(base("bert")).to(target.device)
+    monkeypatch.setattr(torch.nn.Module, "parameters", lambda self, recurse=True: iter(()))
+    model(**batch("bert", target.device))
+    assert "ran packed" in model.last_call[0]

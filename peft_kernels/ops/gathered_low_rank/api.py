@@ -1,5 +1,7 @@
 """The public function: checks its arguments, then hands one `Call` to a backend."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -29,6 +31,20 @@ def gathered_low_rank(
         >>> gathered_low_rank(torch.randn(3, 10, 32), bank, torch.tensor([1, -1, 0], dtype=torch.int32)).shape
         torch.Size([3, 10, 8])
     """
+    call, name = _checked(x, bank, ids, residual, backend)
+    y = reference.gathered_low_rank(call) if name == "reference" else library.forward(*call, name)[0]
+    return y.view(*x.shape[:-1], y.shape[1])
+
+
+def repeated(x: Tensor, bank: Bank, ids: Tensor, residual: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+    """The op on any x and residual of these shapes and dtypes, without gradients. It is checked once, for decoding."""
+    call, name = _checked(x, bank, ids, residual, None)
+    if name == "reference" or bank.drops or call.x.dtype != x.dtype or not x.numel():
+        return lambda x, residual: gathered_low_rank(x, bank, ids, residual=residual)
+    return library.repeated(call, name)
+
+
+def _checked(x: Tensor, bank: Bank, ids: Tensor, residual: Tensor | None, backend: str | None) -> tuple[Call, str]:
     if not isinstance(bank, Bank):
         raise TypeError(f"bank must be a Bank, not {type(bank).__name__}")
     x, width, out = operand("x", x), bank.down.shape[1], bank.up.shape[1]
@@ -51,6 +67,4 @@ def gathered_low_rank(
     name = choice.backend_for(choice.requested_backend(backend), x.device, x.dtype, limit, "gathered_low_rank", no_cuda)
     ids = ids if ids.dtype == torch.int32 else ids.clamp(-1, len(bank.table)).int()
     seed = rng.draw_seed(x.device) if bank.drops else None
-    call = Call(*tensors, ids.contiguous(), bank.table, seed, hidden_width(bank.rank))
-    y = reference.gathered_low_rank(call) if name == "reference" and x.numel() else library.forward(*call, name)[0]
-    return y.view(*shape[:-1], out)
+    return Call(*tensors, ids.contiguous(), bank.table, seed, hidden_width(bank.rank)), name

@@ -1,6 +1,5 @@
 """Several adapters of one layer, laid end to end for the kernels to gather from."""
 
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,11 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from peft_kernels.backends import rng
-from peft_kernels.ops.arguments import FLOATS, check_number, check_rate, check_shape, check_tensor
+from peft_kernels.ops.arguments import FLOATS, check_number, check_rate, check_shape, check_tensor, constant
 from peft_kernels.ops.low_rank.api import check_activation
 from peft_kernels.ops.low_rank.call import ACTIVATIONS
-
-Row = tuple[int, int, int, int, int]  # `Segment` in csrc/cpu/api.h
 
 
 class Update(NamedTuple):
@@ -58,18 +55,19 @@ def _check(update: Update, first: Update) -> None:
     check_rate("input_dropout", update.input_dropout)
 
 
-@functools.lru_cache(maxsize=4096)
-def _table(rows: tuple[Row, ...], device: torch.device) -> Tensor:
-    """Kept, since a copy to a GPU makes the host wait."""
-    with torch.inference_mode(False):
-        return torch.tensor(rows, dtype=torch.int32, device=device)
-
-
 def _stacked(vectors: list[Tensor | None], width: int, dtype: torch.dtype) -> Tensor | None:
     if (some := next((vector for vector in vectors if vector is not None), None)) is None:
         return None
     rows = [some.new_zeros(width) if v is None else F.pad(v, (0, width - len(v))) for v in vectors]
     return torch.stack(rows).to(dtype)
+
+
+def _segment(update: Update | None, start: int) -> tuple[int, ...]:
+    """As in csrc/cpu/api.h."""
+    if update is None:
+        return start, 0, 0, 0, 0
+    thresholds = rng.half_threshold(update.input_dropout), rng.half_threshold(update.dropout)
+    return start, len(update.down), ACTIVATIONS.index(update.activation or "none"), *thresholds
 
 
 class Bank:
@@ -91,16 +89,11 @@ class Bank:
         )
         self.up = torch.cat([u.up.T * (u.scale / (1 - u.dropout)) for u in present]).to(dtype).contiguous()  # [R, out]
         wide = torch.promote_types(dtype, torch.float32)
-        self.down_bias = _stacked([u and u.down_bias for u in updates], hidden_width(self.rank), wide)  # type: ignore[misc]
+        self.down_bias = _stacked([u and u.down_bias for u in updates], hidden_width(self.rank), wide)
         scaled = [None if u is None or u.up_bias is None else u.up_bias * u.scale for u in updates]
         self.up_bias = _stacked(scaled, self.up.shape[1], dtype)
-        rows = tuple(
-            (start, 0, 0, 0, 0) if u is None else
-            (start, rank, ACTIVATIONS.index(u.activation or "none"), *map(rng.half_threshold, (u.input_dropout, u.dropout)))
-            for u, rank, start in zip(updates, ranks, itertools.accumulate([0, *ranks]), strict=False)
-        )  # fmt: skip
-        compiling, device = torch.compiler.is_compiling(), self.down.device
-        self.table = torch.tensor(rows, dtype=torch.int32, device=device) if compiling else _table(rows, device)
+        rows = tuple(map(_segment, updates, itertools.accumulate([0, *ranks])))
+        self.table = constant(rows, self.down.device)
 
 
 def hidden_width(rank: int) -> int:

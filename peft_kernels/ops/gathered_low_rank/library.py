@@ -1,6 +1,6 @@
 """The op as `torch.library` sees it: forward, backward and their fakes, over any kernel backend."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -30,6 +30,19 @@ def _forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     if call.x.shape[0]:
         launcher("gathered_low_rank", args[-1]).through(call, Pass(call.x, call.down, call.up, *outputs, False))
     return outputs
+
+
+def repeated(call: Call, backend: str) -> Callable[[Tensor, Tensor], Tensor]:
+    through, (like, *thin) = launcher("gathered_low_rank", backend).through, _empty_outputs(*call, backend)
+    rest, flat, flat_out = call[_DIFFERENTIABLE + 1 :], call.x.shape, like.shape
+    weights = call[1:_DIFFERENTIABLE]
+
+    def run(x: Tensor, residual: Tensor) -> Tensor:
+        x, out = x.reshape(flat), residual.new_empty(flat_out)
+        through(Call(x, *weights, residual.reshape(flat_out), *rest), Pass(x, *weights[:2], out, *thin, False))  # type: ignore[call-arg,arg-type]
+        return out.view(residual.shape)
+
+    return run
 
 
 def _empty_grads(wanted: Sequence[bool], d_out: Tensor, preact: Tensor, hidden: Tensor, *args: Any) -> list[Tensor]:

@@ -17,7 +17,10 @@ def _dropped(values: Tensor, seed: Tensor | None, stream: int, half_thresholds: 
 
 
 def gathered_low_rank(call: Call) -> Tensor:
-    x, ids = call.x.unflatten(0, (len(call.ids), -1)), call.ids.long().clamp(0, len(call.table) - 1)
+    x, ids = (
+        call.x.unflatten(0, (len(call.ids), len(call.x) // max(len(call.ids), 1))),
+        call.ids.long().clamp(0, len(call.table) - 1),
+    )
     start, rank, activation, of_input, of_hidden = call.table.long()[ids].T[..., None, None]
     column = torch.arange(call.hidden_width, device=x.device)
     owned = (column < rank) & (ids == call.ids)[:, None, None]

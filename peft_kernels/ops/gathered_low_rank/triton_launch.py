@@ -16,7 +16,8 @@ _SIZES = ["adapters", "sequences", "length"]
 
 @triton.jit
 def _entry(p_table: tl.tensor, adapter: tl.tensor, adapters: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
-    return tl.load(p_table + 5 * adapter + FIELD, mask=(adapter >= 0) & (adapter < adapters), other=0)
+    known = (adapter >= 0) & (adapter < adapters)
+    return tl.where(known, tl.load(p_table + 5 * tl.where(known, adapter, 0) + FIELD), 0)
 
 
 @triton.jit
@@ -44,8 +45,9 @@ def _tokens(length: tl.tensor, BT: tl.constexpr) -> tuple[tl.tensor, tl.tensor, 
 
 @triton.jit(do_not_specialize=_SIZES)
 def gathered_shrink(
-    p_ids: tl.tensor, p_table: tl.tensor, p_seed: tl.tensor, adapters: tl.tensor, sequences: tl.tensor, length: tl.tensor,
-    p_source: tl.tensor, p_weight: tl.tensor, p_bias: tl.tensor, p_preact: tl.tensor, p_hidden: tl.tensor,
+    p_ids: tl.tensor, p_table: tl.tensor, p_seed: tl.tensor, adapters: tl.tensor, sequences: tl.tensor,
+    length: tl.tensor, p_source: tl.tensor, p_weight: tl.tensor, p_bias: tl.tensor, p_preact: tl.tensor,
+    p_hidden: tl.tensor,
     BACKWARD: tl.constexpr, WIDTH: tl.constexpr, RW: tl.constexpr, BT: tl.constexpr, BR: tl.constexpr, BW: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -85,7 +87,8 @@ def gathered_shrink(
 
 @triton.jit(do_not_specialize=_SIZES)
 def gathered_expand(
-    p_ids: tl.tensor, p_table: tl.tensor, p_seed: tl.tensor, adapters: tl.tensor, sequences: tl.tensor, length: tl.tensor,
+    p_ids: tl.tensor, p_table: tl.tensor, p_seed: tl.tensor, adapters: tl.tensor, sequences: tl.tensor,
+    length: tl.tensor,
     p_hidden: tl.tensor, p_weight: tl.tensor, p_bias: tl.tensor, p_residual: tl.tensor, p_to: tl.tensor,
     BACKWARD: tl.constexpr, WIDTH: tl.constexpr, RW: tl.constexpr, BT: tl.constexpr, BR: tl.constexpr, BW: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -103,7 +106,9 @@ def gathered_expand(
     if BACKWARD:
         b_y = _masked(b_y, o_row, o_col, p_seed, _entry(p_table, adapter, adapters, 3), 0)
     if p_bias is not None:
-        b_y += tl.load(p_bias + adapter.to(tl.int64) * WIDTH + o_col, mask=(o_col < WIDTH) & (rank > 0), other=0.0)
+        b_y += tl.load(
+            p_bias + adapter.to(tl.int64) * WIDTH + o_col, mask=o_col < tl.where(rank > 0, WIDTH, 0), other=0.0
+        )
     if p_residual is not None:
         b_y += load(p_residual, o_row, o_col, end, WIDTH)
     store(p_to, o_row, o_col, end, WIDTH, b_y)
@@ -111,9 +116,10 @@ def gathered_expand(
 
 @triton.jit(do_not_specialize=_SIZES)
 def gathered_weight_grad(
-    p_ids: tl.tensor, p_table: tl.tensor, p_seed: tl.tensor, adapters: tl.tensor, sequences: tl.tensor, length: tl.tensor,
-    p_thin: tl.tensor, p_wide: tl.tensor, p_grad: tl.tensor,
-    WIDTH: tl.constexpr, RW: tl.constexpr, BT: tl.constexpr, BR: tl.constexpr, BW: tl.constexpr, PRECISION: tl.constexpr,
+    p_ids: tl.tensor, p_table: tl.tensor, p_seed: tl.tensor, adapters: tl.tensor, sequences: tl.tensor,
+    length: tl.tensor, p_thin: tl.tensor, p_wide: tl.tensor, p_grad: tl.tensor,
+    WIDTH: tl.constexpr, RW: tl.constexpr, BT: tl.constexpr, BR: tl.constexpr, BW: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program sums one tile of one adapter over that adapter's sequences, in their order."""
     adapter = tl.program_id(0)

@@ -16,7 +16,10 @@ from peft_kernels.ops.prefix_attention.triton_backward import (
 )
 from peft_kernels.ops.prefix_attention.triton_forward import attention_forward
 from peft_kernels.ops.prefix_attention.triton_merge import attention_merge
+from peft_kernels.ops.prefix_attention.triton_merge_grad import attention_merge_grad
 from peft_kernels.ops.prefix_attention.triton_scores import Heads, Spec, Term
+
+ONE_TILE = 64  # the longest prefix that `merge_grad` takes
 
 
 def _strides(tensor: Tensor) -> list[int]:
@@ -86,7 +89,7 @@ class _Launcher:
 
     def prefix_grads(self, upstream: tuple[Any, ...], d_prefix_k: Tensor | None, d_prefix_v: Tensor | None) -> None:
         call = self.call
-        prefixes, kv_heads, length, size = call.prefix_k.shape
+        prefixes, _, length, size = call.prefix_k.shape
         heads = call.q.shape[1]
 
         def run(tile: Tile) -> Tensor:
@@ -101,10 +104,15 @@ class _Launcher:
             return parts
 
         parts = launch("attention_prefix_grad", size, call.q, run)
-        sums = parts.view(2, prefixes, -1, kv_heads, heads // kv_heads, length, size).sum((2, 4))
-        for grad, total in zip((d_prefix_k, d_prefix_v), sums, strict=True):
-            if grad is not None:
-                grad.copy_(total)
+        _sum_parts(call, parts, d_prefix_k, d_prefix_v)
+
+
+def _sum_parts(call: Call, parts: Tensor, *grads: Tensor | None) -> None:
+    prefixes, kv_heads, length, size = call.prefix_k.shape
+    sums = parts.view(2, prefixes, -1, kv_heads, call.q.shape[1] // kv_heads, length, size).sum((2, 4))
+    for grad, total in zip(grads, sums, strict=True):
+        if grad is not None:
+            grad.copy_(total)
 
 
 def forward(call: Call, out: Tensor, lse: Tensor, gate: Tensor | None) -> None:
@@ -124,6 +132,27 @@ def merge(call: Call, out: Tensor, lse: Tensor) -> None:
         )  # fmt: skip
 
     launch("attention_merge", size, call.q, run)
+
+
+def merge_grad(
+    call: Call, upstream: Upstream, d_q: Tensor, d_prefix_k: Tensor | None, d_prefix_v: Tensor | None
+) -> None:
+    """Adds the prefix's share to `d_q`. The prefix is no longer than ONE_TILE."""
+    launcher, (batch, heads, queries, size) = _Launcher(call.prefix_only()), call.q.shape
+    (q, _, _, prefix_k, prefix_v), (prefixes, _, length, _) = launcher.arguments[:5], call.prefix_k.shape
+    out, d_out = (_heads(addressable(tensor)) for tensor in (upstream.out, upstream.d_out))
+
+    def run(tile: Tile) -> Tensor:
+        spec, shares = launcher.spec(tile.rows, ONE_TILE), batch // prefixes
+        slots = min(shares * cdiv(queries, spec.BQ), cdiv(4 * processors(call.q.device), heads * prefixes))
+        parts = call.q.new_empty(2, prefixes * slots, heads, length, size, dtype=torch.float32)
+        attention_merge_grad[(prefixes * slots * heads,)](
+            q, prefix_k, prefix_v, out, d_out, _heads(d_q), upstream.lse, _heads(parts[0]), _heads(parts[1]),
+            heads, queries, length, shares, slots, call.scale, S=spec, **tile.options,
+        )  # fmt: skip
+        return parts
+
+    _sum_parts(call, launch("attention_merge_grad", size, call.q, run), d_prefix_k, d_prefix_v)
 
 
 def backward(

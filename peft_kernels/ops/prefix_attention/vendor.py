@@ -81,11 +81,15 @@ def forward(kernels: ModuleType, call: Call, like: Tensor) -> tuple[Tensor, Tens
 
 def backward(kernels: ModuleType, call: Call, upstream: Upstream, grads: list[Tensor | None]) -> list[Tensor | None]:
     d_q, d_k, d_v, d_prefix_k, d_prefix_v, _ = grads
-    found: list[Tensor | None] = [None] * 3
-    if call.prefix_k.shape[2] and any(grad is not None for grad in (d_q, d_prefix_k, d_prefix_v)):
-        kernels.backward(call.prefix_only(), upstream, d_q, None, None, d_prefix_k, d_prefix_v, None, partial=True)
-    if any(grad is not None for grad in grads[:3]):
-        of_q, of_k, of_v = grads_over_keys(call, upstream)
-        found[0] = d_q if d_q is None else d_q.add_(of_q) if call.prefix_k.shape[2] else laid_out(of_q, d_q)
-        found[1:] = (None if like is None else laid_out(grad, like) for grad, like in ((of_k, d_k), (of_v, d_v)))
-    return [*found, d_prefix_k, d_prefix_v, None]
+    own, length = (d_q, d_k, d_v), call.prefix_k.shape[2]
+    theirs = grads_over_keys(call, upstream) if any(grad is not None for grad in own) else own
+    d_q, d_k, d_v = (
+        like if like is None or grad is None else laid_out(grad, like) for grad, like in zip(theirs, own, strict=True)
+    )
+    if d_q is not None and 0 < length <= getattr(kernels, "ONE_TILE", 0):
+        kernels.merge_grad(call, upstream, d_q, d_prefix_k, d_prefix_v)
+    elif length and any(grad is not None for grad in (d_q, d_prefix_k, d_prefix_v)):
+        share = None if d_q is None else torch.empty_like(d_q)
+        kernels.backward(call.prefix_only(), upstream, share, None, None, d_prefix_k, d_prefix_v, None, partial=True)
+        d_q = None if d_q is None or share is None else d_q.add_(share)
+    return [d_q, d_k, d_v, d_prefix_k, d_prefix_v, None]

@@ -12,7 +12,7 @@
 #define __global__
 #define __device__
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __shared__ static
 
 struct dim3 {
@@ -59,7 +59,8 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
   const dim3 grid = config->gridDim;
   const unsigned threads = config->blockDim.x;
   if (!grid.x || !grid.y || grid.y > 65535 || threads > 1024 || threads % 32) return cudaErrorInvalidConfiguration;
-  for (pthread_barrier_t* barrier : {&host_block.all, &host_block.between}) pthread_barrier_init(barrier, nullptr, threads);
+  for (pthread_barrier_t* barrier : {&host_block.all, &host_block.between})
+    pthread_barrier_init(barrier, nullptr, threads);
   for (pthread_barrier_t& warp : host_block.warps) pthread_barrier_init(&warp, nullptr, 32);
   std::vector<std::thread> lanes;
   for (unsigned thread = 0; thread < threads; ++thread)
