@@ -16,6 +16,7 @@ from hypothesis.internal.conjecture import providers
 import peft_kernels as pk
 from peft_kernels.backends import native, trust
 
+collect_ignore = ["checkpoint/saved"]  # its script runs in an environment of its own
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 settings.register_profile(

@@ -5,7 +5,7 @@ import importlib
 from typing import Any
 
 from peft_kernels.backends.choice import requested_backend, use_backend
-from peft_kernels.bench import cases, ops, peers
+from peft_kernels.bench import ops, peers
 from peft_kernels.cli import bench_decode, bench_steps, common, model_options
 
 
@@ -13,9 +13,8 @@ def register(commands: Any) -> None:
     subjects = commands.add_parser("bench", help="time the kernels").add_subparsers(required=True, metavar="SUBJECT")
     parser = subjects.add_parser("ops", help="each op, forward and backward, beside its peers and its limit")
     common.add_shared_options(parser)
-    common.add_filter(parser)
-    parser.add_argument("--suite", choices=cases.SUITES, help="the shapes; default: by the device")
-    parser.add_argument("--dtype", choices=common.DTYPES, help="default: float32 on a CPU, bfloat16 on a GPU")
+    common.add_suite(parser)
+    common.add_dtype(parser)
     parser.add_argument("--rounds", type=common.positive, default=15, help="timings of each contender; default: 15")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which is slow to start")
     parser.set_defaults(run=run_ops)
@@ -23,7 +22,7 @@ def register(commands: Any) -> None:
     parser = subjects.add_parser("model", help="a training step of your model, fused beside plain peft")
     parser.add_argument("model", metavar="NAME", help="on the Hugging Face Hub, or a folder")
     common.add_shared_options(parser)
-    parser.add_argument("--dtype", choices=common.DTYPES, help="default: float32 on a CPU, bfloat16 on a GPU")
+    common.add_dtype(parser)
     parser.add_argument("--rounds", type=common.positive, default=5, help="timings of each contender; default: 5")
     parser.add_argument("--compile", action="store_true", help="also time peft under torch.compile")
     model_options.add(parser, batch=4, length=128, dropout=0.1)
@@ -48,7 +47,7 @@ def _row(result: dict[str, Any]) -> list[str]:
 
 def run_model(args: argparse.Namespace) -> int:
     backend = common.resolve_backend(args)
-    dtype = common.DTYPES[args.dtype] if args.dtype else cases.default_dtype(args.device)
+    dtype = common.dtype_of(args)
     model, batch, subject = model_options.load(args, dtype, padded=False)
     with use_backend(requested_backend(args.backend)):
         layers = model_options.fused_layers(model)
@@ -68,9 +67,8 @@ def run_model(args: argparse.Namespace) -> int:
 
 def run_ops(args: argparse.Namespace) -> int:
     backend = common.resolve_backend(args)
-    dtype = common.DTYPES[args.dtype] if args.dtype else cases.default_dtype(args.device)
-    suite = cases.SUITES[args.suite or cases.default_suite(args.device)]
-    chosen = common.matching(((benchmark.name, benchmark) for benchmark in suite), args.filter)
+    dtype = common.dtype_of(args)
+    chosen = common.benchmarks_of(args)
 
     options = {"backend": backend, "rounds": args.rounds, "compiled": not args.no_compile}
     report = ops.run_all(common.track(chosen, "Timing"), args.device, dtype, **options)

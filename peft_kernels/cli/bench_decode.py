@@ -5,7 +5,7 @@ import importlib
 from typing import Any
 
 from peft_kernels.backends.choice import requested_backend, use_backend
-from peft_kernels.bench import cases, step_cases
+from peft_kernels.bench import step_cases
 from peft_kernels.cli import common
 
 
@@ -15,7 +15,7 @@ def register(subjects: Any) -> None:
         "--model", metavar="NAME", default=step_cases.SMOLLM, help="a causal model; default: %(default)s"
     )
     common.add_shared_options(parser)
-    parser.add_argument("--dtype", choices=common.DTYPES, help="default: float32 on a CPU, bfloat16 on a GPU")
+    common.add_dtype(parser)
     for name, default, meaning in (
         ("batch", 8, "rows, and adapters"),
         ("length", 16, "tokens of the prompt"),
@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
     if args.tokens < 2:
         raise common.UsageError("--tokens must be 2 or more, since the first one comes with the prompt")
     backend = common.resolve_backend(args)
-    dtype = common.DTYPES[args.dtype] if args.dtype else cases.default_dtype(args.device)
+    dtype = common.dtype_of(args)
     decode = importlib.import_module("peft_kernels.bench.decode")  # transformers takes seconds to import
     try:
         with use_backend(requested_backend(args.backend)):

@@ -17,6 +17,7 @@ from rich.console import Console
 from rich.table import Table
 
 from peft_kernels.backends import choice, native
+from peft_kernels.bench import cases
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in choice.KERNEL_DTYPES}
 
@@ -60,6 +61,24 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 
 def add_filter(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--filter", default="", metavar="TEXT", help="only the cases whose name contains TEXT")
+
+
+def add_dtype(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dtype", choices=DTYPES, help="default: float32 on a CPU, bfloat16 on a GPU")
+
+
+def dtype_of(args: argparse.Namespace) -> torch.dtype:
+    return DTYPES[args.dtype] if args.dtype else cases.default_dtype(args.device)
+
+
+def add_suite(parser: argparse.ArgumentParser) -> None:
+    add_filter(parser)
+    parser.add_argument("--suite", choices=cases.SUITES, help="the shapes; default: by the device")
+
+
+def benchmarks_of(args: argparse.Namespace) -> list[cases.Benchmark]:
+    suite = cases.SUITES[args.suite or cases.default_suite(args.device)]
+    return matching(((benchmark.name, benchmark) for benchmark in suite), args.filter)
 
 
 def resolve_backend(args: argparse.Namespace, decodes: bool = False) -> str:

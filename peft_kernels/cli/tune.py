@@ -5,16 +5,15 @@ import os
 from typing import Any
 
 from peft_kernels.backends import tuning
-from peft_kernels.bench import cases, tune
+from peft_kernels.bench import tune
 from peft_kernels.cli import common
 
 
 def register(commands: Any) -> None:
     parser = commands.add_parser("tune", help="time the routes and the tiles on this device, and store the winners")
     common.add_shared_options(parser)
-    common.add_filter(parser)
-    parser.add_argument("--suite", choices=cases.SUITES, help="the shapes; default: by the device")
-    parser.add_argument("--dtype", choices=common.DTYPES, help="default: float32 on a CPU, bfloat16 on a GPU")
+    common.add_suite(parser)
+    common.add_dtype(parser)
     parser.add_argument("--rounds", type=common.positive, default=7, help="timings of each contender; default: 7")
     parser.add_argument("--no-tiles", action="store_true", help="time the routes alone; tiles take long to compile")
     parser.set_defaults(run=run)
@@ -24,9 +23,8 @@ def run(args: argparse.Namespace) -> int:
     backend = common.resolve_backend(args)
     if backend not in ("cpu", "triton"):
         raise common.UsageError(f"the {backend} backend has neither routes nor tiles")
-    dtype = common.DTYPES[args.dtype] if args.dtype else cases.default_dtype(args.device)
-    suite = cases.SUITES[args.suite or cases.default_suite(args.device)]
-    problems = common.matching(((benchmark.name, benchmark.problem) for benchmark in suite), args.filter)
+    dtype = common.dtype_of(args)
+    problems = [benchmark.problem for benchmark in common.benchmarks_of(args)]
     workers = 0 if args.no_tiles else min(os.cpu_count() or 1, 8) if args.device.type == "cuda" else 1
     rows, results = [], []
     try:

@@ -21,6 +21,7 @@ def activate(
         backend: overrides `use_backend` for this call.
 
     Example:
+        >>> import torch
         >>> gate, up = torch.randn(2, 10, 48)
         >>> torch.allclose(activate(gate, "silu", up=up), torch.nn.functional.silu(gate) * up, atol=1e-6)
         True
