@@ -118,6 +118,7 @@ def test_the_gpu_script_runs_from_a_bare_copy(tmp_path):
         "PEFT_KERNELS_BENCH_SUITE": "smoke",
         "OMP_NUM_THREADS": "1",
         "CXXFLAGS": "-O1",
+        "NVCC": "none",
     }
     for command in (
         ["bash", "scripts/gpu.sh", tmp_path, "bfloat16", "check", "lora_linear"],
