@@ -1,6 +1,7 @@
 """Fine-tunes a MAM adapter on RoBERTa-base for a minute, then sets the fused step beside plain PyTorch."""
 
 import contextlib
+import copy
 import json
 import random
 import statistics
@@ -17,6 +18,7 @@ from rich.table import Table
 
 import peft_kernels as pk
 from peft_kernels.bench import peers, timing
+from peft_kernels.models.trimming import untrim
 
 MODEL = "FacebookAI/roberta-base"
 STEPS, BATCH, HELD_OUT = 70, 12, 3
@@ -25,10 +27,10 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 @contextlib.contextmanager
 def plain_pytorch() -> Iterator[None]:
-    """The same model and parameters, on concatenation with SDPA and on linear layers."""
+    """Concatenation with SDPA, and linear layers, in place of our ops."""
 
-    def attention(*args: Any, gated: bool, backend: str, **options: Any) -> torch.Tensor:
-        return peers.plain_attention(*args, **options)
+    def attention(*args: Any, **options: Any) -> torch.Tensor:
+        return peers.plain_attention(*args, **{name: options[name] for name in ("mask", "causal", "scale", "dropout")})
 
     with mock.patch.multiple(pk.ops, prefix_attention=attention, low_rank=peers.plain_low_rank):
         yield
@@ -44,12 +46,14 @@ def step(model: Any, inputs: Any) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def compare(model: Any, inputs: Any) -> list[str]:
-    steps = {"fused": lambda: step(model, inputs), "plain": plain_pytorch()(lambda: step(model, inputs))}
-    model.eval()  # without dropout, so that the two can agree
+    plain = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+    untrim(plain)  # it keeps its padding, and its own norms, activations and dropouts
+    steps = {"fused": lambda: step(model, inputs), "plain": plain_pytorch()(lambda: step(plain, inputs))}
+    model.eval(), plain.eval()  # without dropout, so that the two can agree
     differences = [
         ((a - b).abs().max() / b.abs().max()).item() for a, b in zip(*(run() for run in steps.values()), strict=True)
     ]
-    model.train()
+    model.train(), plain.train()
     seconds = {name: [] for name in steps}
     saved = []
     for run in steps.values():

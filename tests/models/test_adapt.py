@@ -2,6 +2,8 @@
 
 import copy
 import inspect
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -140,3 +142,12 @@ def test_explain_gives_each_fallbacks_reason():
     assert "not torch.float64" in str(pk.explain(adapted().double()))
     with pk.use_backend("cuda"):
         assert "none: backend 'cuda' cannot run" in str(pk.explain(adapted()))
+
+
+@pytest.mark.on("cpu")
+def test_the_demo_sets_the_fused_step_beside_one_without_a_kernel(target):
+    demo = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "demo.py"))
+    demo["compare"].__globals__["DEVICE"] = target.device
+    *_, logits, grads = demo["compare"](adapted(), batch())
+    assert 0 < max(float(logits), float(grads)) < 1e-4
+    assert target.launched.count("attention_forward") == 2 * 7  # two layers, in the fused model's steps alone
