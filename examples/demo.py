@@ -1,7 +1,6 @@
 """Fine-tunes a MAM adapter on RoBERTa-base for a minute, then sets the fused step beside plain PyTorch."""
 
 import contextlib
-import copy
 import json
 import random
 import statistics
@@ -46,7 +45,7 @@ def step(model: Any, inputs: Any) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def compare(model: Any, inputs: Any) -> list[str]:
-    plain = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+    plain = peers.twin(model)
     untrim(plain)  # it keeps its padding, and its own norms, activations and dropouts
     steps = {"fused": lambda: step(model, inputs), "plain": plain_pytorch()(lambda: step(plain, inputs))}
     model.eval(), plain.eval()  # without dropout, so that the two can agree

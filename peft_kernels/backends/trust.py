@@ -28,7 +28,7 @@ def _run(key: Key) -> str | None:
         return f"{type(error).__name__}: {str(error).strip().splitlines()[-1] if str(error).strip() else ''}"
 
 
-def _is_capturing(device: torch.device) -> bool:
+def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
@@ -38,7 +38,7 @@ def fault(kernel: str, backend: str, device: torch.device, dtype: torch.dtype) -
     if key not in verdicts:
         if device.type not in CHECKED_DEVICES or getattr(_probing, "now", False):
             return None
-        if _is_capturing(device) or torch._C._current_graph_task_id() != -1:
+        if is_capturing(device) or torch._C._current_graph_task_id() != -1:
             return None
         # A new thread has none of the caller's autocast, grad mode, tracing or hooks on saved tensors.
         with _lock, ThreadPoolExecutor(1) as pool:

@@ -1,8 +1,6 @@
 """Decoding a batch whose rows each have their own adapter, beside the base model and peft."""
 
-import copy
 import importlib.util
-import itertools
 import statistics
 import time
 from typing import Any
@@ -11,31 +9,27 @@ import torch
 import transformers
 
 from peft_kernels import api
-from peft_kernels.bench import limits
+from peft_kernels.bench import limits, peers
 from peft_kernels.methods import MAM, LoRA
 
 BASE, LORAS, MAMS = "the base model", "ours, a LoRA for each row", "ours, a MAM adapter for each row"
 TARGETS = {LORAS: 1.25, MAMS: 1.25}  # times the base model's time
 
 
-def _twin(model: Any) -> Any:
-    return copy.deepcopy(model, {id(tensor): tensor for tensor in itertools.chain(model.parameters(), model.buffers())})
-
-
 def _contenders(base: Any, names: list[str]) -> dict[str, tuple[Any, dict[str, Any]]]:
     found: dict[str, tuple[Any, dict[str, Any]]] = {
         BASE: (base, {}),
-        "the base model, fused": (api.fuse(_twin(base)), {}),
+        "the base model, fused": (api.fuse(peers.twin(base)), {}),
     }
     for title, method in ((LORAS, LoRA(16, site="all")), (MAMS, MAM(prefix_length=16, rank=16))):
-        model = _twin(base)
+        model = peers.twin(base)
         for name in names:
             api.adapt(model, method, name=name)
         found[title] = model, {"adapter_names": names}
     if importlib.util.find_spec("peft") is not None:
         peft = importlib.import_module("peft")
         config = peft.LoraConfig(task_type="CAUSAL_LM", r=16, target_modules="all-linear")
-        model = peft.get_peft_model(_twin(base), config, names[0])
+        model = peft.get_peft_model(peers.twin(base), config, names[0])
         for name in names[1:]:
             model.add_adapter(name, config)
         found["peft, a LoRA for each row"] = model, {"adapter_names": names}

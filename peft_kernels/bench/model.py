@@ -1,7 +1,5 @@
 """A model's training step, forward and backward: fused beside plain peft."""
 
-import copy
-import itertools
 from typing import Any
 
 import torch
@@ -11,11 +9,6 @@ from peft_kernels.bench import limits, peers, timing
 from peft_kernels.check.subjects import Batch
 from peft_kernels.models import fuse
 from peft_kernels.models.trimming import can_fuse_loss
-
-
-def _twin(model: Any) -> Any:
-    """A second model on the same parameters, so that the two take turns without twice the memory."""
-    return copy.deepcopy(model, {id(tensor): tensor for tensor in itertools.chain(model.parameters(), model.buffers())})
 
 
 def _linear_flops(step: timing.Step) -> int:
@@ -28,11 +21,11 @@ def _linear_flops(step: timing.Step) -> int:
 def run(model: Any, batch: Batch, rounds: int, compiled: bool) -> dict[str, Any]:
     base = model.train().get_base_model()
     models = {
-        peers.OURS: fuse(_twin(model), fused_loss=can_fuse_loss(base)),
+        peers.OURS: fuse(peers.twin(model), fused_loss=can_fuse_loss(base)),
         "peft": model,
     }
     if compiled:
-        models["peft, compiled"] = torch.compile(_twin(model))
+        models["peft, compiled"] = torch.compile(peers.twin(model))
     leaves = [parameter for parameter in model.parameters() if parameter.requires_grad]
     weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
 

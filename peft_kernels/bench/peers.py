@@ -1,5 +1,7 @@
 """The contenders: our op, and the fastest ways that we know to write it in plain PyTorch."""
 
+import copy
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -110,6 +112,11 @@ def _on_sdpa(backend: SDPBackend, forward: Forward) -> Forward:
             return forward(inputs)
 
     return run
+
+
+def twin(model: Any) -> Any:
+    """A second model on the same parameters, so that the two take turns without twice the memory."""
+    return copy.deepcopy(model, {id(tensor): tensor for tensor in itertools.chain(model.parameters(), model.buffers())})
 
 
 def ours(problem: Problem, backend: str | None) -> Forward:

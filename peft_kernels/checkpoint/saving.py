@@ -13,7 +13,7 @@ from peft_kernels.checkpoint import base_model, files, own_format, peft_format
 from peft_kernels.checkpoint.base_model import gathered, plain_key
 from peft_kernels.checkpoint.files import Folder
 from peft_kernels.checkpoint.saved import Saved
-from peft_kernels.models import roster
+from peft_kernels.models import own_heads, roster
 from peft_kernels.models.anatomy import Anatomy
 from peft_kernels.models.changes import HELD
 from peft_kernels.models.fusing import check_module, peft_models
@@ -43,7 +43,7 @@ def _pooler_keys(model: Any) -> dict[str, bool]:
     """With whether each came from the base's checkpoint. A pooler that did not was drawn at random."""
     added = added_parameters(model)
     found = ((plain_key(key), parameter) for key, parameter in model.named_parameters() if parameter not in added)
-    return {key: getattr(p, "_is_hf_initialized", False) for key, p in found if "pooler" in key.split(".")}
+    return {key: getattr(p, "_is_hf_initialized", False) for key, p in found if own_heads.is_pooler(key)}
 
 
 def _added_keys(model: Any, everyones: bool = False) -> list[str]:

@@ -10,7 +10,7 @@ from transformers.cache_utils import Cache, DynamicLayer
 from peft_kernels.methods import HyperGrid
 from peft_kernels.models import sequences
 from peft_kernels.models.sequences import Sequences
-from peft_kernels.ops.arguments import check_shape, check_tensor
+from peft_kernels.ops.arguments import check_each, check_shape, check_tensor
 
 TASK_IDS = "task_ids"
 CACHE_NAMES = ("cache", "past_key_values")  # before transformers 5.24, the second
@@ -73,10 +73,7 @@ def _checked_ids(task_ids: Any, tasks: int) -> Tensor:
     check_tensor(TASK_IDS, task_ids, None, (torch.int64, torch.int32))
     check_shape(TASK_IDS, task_ids, "sequences", None)
     valid, rule = (task_ids >= 0) & (task_ids < tasks), f"with tasks={tasks}, an id runs from 0 to {tasks - 1}"
-    if torch.compiler.is_compiling() or not task_ids.is_cpu:
-        torch._assert_async(valid.all(), rule)
-    elif not valid.all():
-        raise ValueError(f"{TASK_IDS} holds {int(task_ids[~valid][0])}; {rule}")
+    check_each(TASK_IDS, task_ids, valid, rule)
     return task_ids
 
 

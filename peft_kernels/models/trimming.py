@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from peft_kernels.backends.choice import FallbackWarning
+from peft_kernels.backends.trust import is_capturing
 from peft_kernels.models import blocks, heads, lm_loss, unpadding
 from peft_kernels.models.anatomy import FoundStack, find_stacks
 from peft_kernels.models.attention import IMPLEMENTATION
@@ -67,7 +68,7 @@ def _watcher(modules: Any) -> str | None:
     for path, module in modules:
         origin = own_class(module).__module__
         if is_watched(module):
-            return f"{path or 'the base model'} has a hook, which expects padded rows"
+            return f"{path} has a hook, which expects padded rows"
         if module._compiled_call_impl is not None or origin.startswith("torch._dynamo"):
             return f"{path} is compiled, and its shapes stay as they are"
         if origin.startswith("peft.tuners.") and not origin.startswith((*_ROW_BY_ROW, "peft.tuners.tuners_utils")):
@@ -106,7 +107,7 @@ def _call_obstacle(model: Any, arguments: Keywords) -> str | None:
     device = next((value.device for value in arguments.values() if isinstance(value, Tensor)), torch.device("cpu"))
     if device.type == "meta" or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
         return "the call is being traced, and its shapes stay as they are"
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if is_capturing(device):
         return "a graph is being captured, and its shapes stay as they are"
     lists = _layer_lists(model)
     if any(unpadding.wired_layer(entry) is None for layers in lists.values() for entry in layers):
@@ -157,7 +158,7 @@ def _unpad(model: Any, arguments: Keywords, host: dict[str, Tensor], report: lis
 
 def _plan(model: Any, args: tuple[Any, ...], kwargs: Keywords, compiled: bool) -> tuple[Any, Keywords] | None:
     own: Trimming = model.trimming
-    arguments, report, changed = by_name(own.parameters, args, kwargs), [], False
+    arguments, report = by_name(own.parameters, args, kwargs), []
     lm_loss.head.rows = lm_loss.head.loss = None  # torch runs no hook after Ctrl-C
     if arguments.get(ADAPTER_NAMES) is not None and "adapter_records" not in vars(model):
         raise ValueError(f"{ADAPTER_NAMES} is given, but the model has no adapter from adapt or load")
@@ -167,7 +168,7 @@ def _plan(model: Any, args: tuple[Any, ...], kwargs: Keywords, compiled: bool) -
     if obstacle is not None:
         report.append(f"nothing was packed, since {obstacle}")
     elif any((plan := _unpad(model, arguments, host, report)).packings) or plan.first_tokens:
-        arguments[unpadding.PASS_KEYWORD], changed = plan, True
+        arguments[unpadding.PASS_KEYWORD] = plan
     if fuses_loss:
         lm_loss.check(model, arguments)
         lm_loss.head.loss = loss = lm_loss.plan(model, str(own.kind), arguments, host, own.options.label_smoothing)
@@ -177,7 +178,7 @@ def _plan(model: Any, args: tuple[Any, ...], kwargs: Keywords, compiled: bool) -
         wanted = arguments.get("return_dict")
         arguments |= {_TUPLE_KEYWORD: not (model.config.return_dict if wanted is None else wanted), "return_dict": True}
     model.last_call = tuple(report)
-    return ((), arguments) if changed or fuses_loss else None
+    return ((), arguments) if unpadding.PASS_KEYWORD in arguments or fuses_loss else None
 
 
 _plan_eagerly = torch.compiler.disable(_plan)

@@ -21,6 +21,19 @@ def check_tensor(name: str, value: object, device: torch.device | None, dtypes: 
         raise TypeError(f"{name} has dtype {value.dtype}; it must be {' or '.join(str(d) for d in dtypes)}")
 
 
+def or_float32(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
+    """For a tensor that may stay float32 beside one in half precision."""
+    return (dtype, torch.float32) if dtype.itemsize == 2 else (dtype,)
+
+
+def check_each(name: str, values: Tensor, valid: Tensor, rule: str, context: str = "") -> None:
+    """On a GPU, and in a compiled graph, without making the host wait."""
+    if torch.compiler.is_compiling() or not values.is_cpu:
+        torch._assert_async(valid.all(), rule)
+    elif not valid.all():
+        raise ValueError(f"{name} holds {int(values[~valid][0])}{context}; {rule}")
+
+
 def check_shape(name: str, value: Tensor, axes: str, *sizes: int | None) -> None:
     """`axes` names the axes for the message, as in "rank, in". A size of None may be anything."""
     if value.dim() != len(sizes) or any(n is not None and n != m for n, m in zip(sizes, value.shape)):  # noqa: B905

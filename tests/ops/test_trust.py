@@ -93,7 +93,7 @@ def test_a_kernel_that_fails_is_named_once_and_left_out(target, checked, monkeyp
 @on_cpu
 def test_no_check_runs_while_a_graph_is_captured(target, checked, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(trust, "_is_capturing", lambda device: True)
+        patch.setattr(trust, "is_capturing", lambda device: True)
         run(ADAPTER)
     assert (target.launched, trust.verdicts) == (["low_rank_forward"], {})
     run(ADAPTER)

@@ -1,21 +1,25 @@
 """The public function: checks its arguments, then hands one call to a backend."""
 
-import torch
 from torch import Tensor
 
 from peft_kernels.backends import choice, rng
 from peft_kernels.ops.add_norm import library, reference
 from peft_kernels.ops.add_norm.call import MAX_WIDTH, Norm
-from peft_kernels.ops.arguments import FLOATS, as_rows, check_flag, check_number, check_rate, check_shape, check_tensor
+from peft_kernels.ops.arguments import (
+    FLOATS,
+    as_rows,
+    check_flag,
+    check_number,
+    check_rate,
+    check_shape,
+    check_tensor,
+    or_float32,
+)
 
 
 def kernel_limit(width: int) -> str | None:
     """Why no kernel takes this size, or None."""
     return f"the kernels take rows of up to {MAX_WIDTH} values" if width > MAX_WIDTH else None
-
-
-def _or_float32(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
-    return (dtype, torch.float32) if dtype.itemsize == 2 else (dtype,)
 
 
 def add_norm(
@@ -41,6 +45,7 @@ def add_norm(
         backend: overrides `use_backend` for this call.
 
     Example:
+        >>> import torch
         >>> (x, residual), norm = torch.randn(2, 10, 48), torch.nn.LayerNorm(48)
         >>> torch.allclose(add_norm(x, norm.weight, norm.bias, residual=residual), norm(x + residual), atol=1e-5)
         True
@@ -48,11 +53,11 @@ def add_norm(
     check_tensor("x", x, None, FLOATS)
     rows, dtype = as_rows("x", x), x.dtype
     if residual is not None:
-        check_tensor("residual", residual, x.device, _or_float32(dtype))
+        check_tensor("residual", residual, x.device, or_float32(dtype))
         check_shape("residual", residual, "..., width", *x.shape)
         residual, dtype = as_rows("residual", residual), residual.dtype
     for name, vector in (("weight", weight), *([] if bias is None else [("bias", bias)])):
-        check_tensor(name, vector, x.device, _or_float32(dtype))
+        check_tensor(name, vector, x.device, or_float32(dtype))
         check_shape(name, vector, "width", x.shape[-1])
     check_rate("dropout", dropout)
     check_flag("rms", rms)

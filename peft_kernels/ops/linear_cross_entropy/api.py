@@ -4,17 +4,14 @@ import torch
 from torch import Tensor
 
 from peft_kernels.backends import choice
-from peft_kernels.ops.arguments import as_rows, check_cap, check_rate, check_shape, check_tensor, operand
+from peft_kernels.ops.arguments import as_rows, check_cap, check_each, check_rate, check_shape, check_tensor, operand
 from peft_kernels.ops.linear_cross_entropy import library, reference
 from peft_kernels.ops.linear_cross_entropy.call import IGNORED, Call
 
 
 def _check_labels(labels: Tensor, classes: int) -> None:
     valid, rule = (labels == IGNORED) | ((labels >= 0) & (labels < classes)), f"a label is a class or {IGNORED}"
-    if torch.compiler.is_compiling() or not labels.is_cpu:
-        torch._assert_async(valid.all(), rule)
-    elif not valid.all():
-        raise ValueError(f"labels holds {int(labels[~valid][0])}, and there are {classes} classes; {rule}")
+    check_each("labels", labels, valid, rule, f", and there are {classes} classes")
 
 
 def linear_cross_entropy(

@@ -14,6 +14,7 @@ from peft_kernels.ops.arguments import (
     check_shape,
     check_tensor,
     operand,
+    or_float32,
 )
 from peft_kernels.ops.lora_linear import library, reference
 from peft_kernels.ops.lora_linear.call import MAX_PROJECTIONS, ROUTES, Call, Projection
@@ -49,7 +50,7 @@ def _checked(p: Projection, x: Tensor) -> Projection:
     if out == 0:
         raise ValueError(f"up has shape {list(up.shape)}; it must have at least one output")
     if base is not None:
-        check_tensor("base", base, x.device, (x.dtype, torch.float32) if x.itemsize == 2 else (x.dtype,))
+        check_tensor("base", base, x.device, or_float32(x.dtype))
         check_shape("base", base, "..., out", *x.shape[:-1], out)
         base = base.reshape(-1, out)
     if bias is not None:
