@@ -48,7 +48,7 @@ class Counter(TorchDispatchMode):
 
     def kernel(self, kernel: Any, *args: Any, **kwargs: Any) -> None:
         name = kernel.__name__
-        rewritten = args[REWRITTEN[name]] if name in REWRITTEN else None
+        rewritten = args[REWRITTEN[name]] if name in REWRITTEN else args[-2] if kwargs.get("ADDS") else None
         touched = (args[0], *args[3:]) if name == "attention_prefix_grad" else args  # it is given k and v for nothing
         self.launches.append((name, size_of(touched) + size_of(rewritten)))
 

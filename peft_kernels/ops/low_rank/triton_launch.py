@@ -130,20 +130,21 @@ def _wide_backward(on: _Launcher, d_out: Matrix, grads: Grads) -> None:
         padded.addmm_(d_y.T, hidden, beta=0, alpha=call.scale)
         if padded is not grads.up:
             grads.up.copy_(padded[:, : on.rank])
-    if grads.up_bias is not None:
-        torch.mul(d_y.sum(0, dtype=torch.float32), call.scale, out=grads.up_bias)
-    if not grads.needs_hidden_grad:
-        return
     d_z = torch.empty_like(hidden)
-    on.over_tiles(
-        "low_rank_hidden_grad",
-        wide.low_rank_hidden_grad,
-        call.hidden_width,
-        matrix(d_y),
-        on.up,
-        matrix(d_z),
-        *on.middle,
+
+    def hidden_grad(tile: Tile) -> tuple[Any, Any]:
+        slots = cdiv(on.rows, tile.rows)
+        parts = parts_of(grads.down_bias, slots), parts_of(grads.up_bias, slots)
+        wide.low_rank_hidden_grad[(slots * cdiv(call.hidden_width, tile.cols),)](
+            matrix(d_y), on.up, matrix(d_z), *parts, *on.middle, **on.options(tile)
+        )
+        return parts
+
+    down_parts, up_parts = (
+        launch("low_rank_hidden_grad", on.rank, x, hidden_grad) if grads.needs_hidden_grad else (None, d_y)
     )
+    if grads.up_bias is not None:
+        torch.mul(up_parts.sum(0, dtype=torch.float32), call.scale, out=grads.up_bias)
     d_z = d_z[:, : on.rank]
     if grads.x is not None and call.adds_x:
         torch.addmm(d_y, d_z, call.down, out=grads.x)
@@ -151,8 +152,8 @@ def _wide_backward(on: _Launcher, d_out: Matrix, grads: Grads) -> None:
         torch.mm(d_z, call.down, out=grads.x)
     if grads.down is not None:
         torch.mm(d_z.T, x, out=grads.down)
-    if grads.down_bias is not None:
-        torch.sum(d_z, 0, out=grads.down_bias)
+    if grads.down_bias is not None and down_parts is not None:
+        grads.down_bias.copy_(down_parts.sum(0))
 
 
 def backward(call: Call, d_out: Tensor, saved: Saved, grads: Grads) -> None:

@@ -91,7 +91,7 @@ def attention_query_grad(
     behind: tl.tensor, ahead: tl.tensor, half_threshold: tl.tensor,
     scale: tl.tensor, softcap: tl.tensor, rescale: tl.tensor,
     d_out: Heads, p_lse: tl.tensor, p_delta: tl.tensor, out: Heads, p_gate: tl.tensor, p_d_gate: tl.tensor,
-    d_q: Heads, d_bias: Term, S: tl.constexpr, WANT_Q: tl.constexpr, WANT_BIAS: tl.constexpr,
+    d_q: Heads, d_bias: Term, S: tl.constexpr, WANT_Q: tl.constexpr, WANT_BIAS: tl.constexpr, ADDS: tl.constexpr,
 ) -> None:  # fmt: skip
     sequence, head, first = query_tile(H, Sq, p_cu_q, sequences, S)
     place = locate(sequence, p_cu_q, p_cu_k, Sq, Sk, S)
@@ -144,7 +144,10 @@ def attention_query_grad(
                 rules, stream, rescale, own_d_bias, S, EDGE, WANT_Q, WANT_BIAS,
             )  # fmt: skip
         if WANT_Q:
-            store_rows(rows_of(d_q, place.batch, head, place.q_start, place.q_len, S), first, b_dq * scale, S.BQ, S)
+            grads, b_dq = rows_of(d_q, place.batch, head, place.q_start, place.q_len, S), b_dq * scale
+            if ADDS:
+                b_dq += load_rows(grads, first, S.BQ, S, False)
+            store_rows(grads, first, b_dq, S.BQ, S)
 
 
 @triton.jit

@@ -19,7 +19,7 @@ from peft_kernels.ops.prefix_attention.triton_merge import attention_merge
 from peft_kernels.ops.prefix_attention.triton_merge_grad import attention_merge_grad
 from peft_kernels.ops.prefix_attention.triton_scores import Heads, Spec, Term
 
-ONE_TILE = 64  # the longest prefix that `merge_grad` takes
+ONE_TILE = 64  # the longest prefix that `attention_merge_grad` takes
 
 
 def _strides(tensor: Tensor) -> list[int]:
@@ -137,7 +137,10 @@ def merge(call: Call, out: Tensor, lse: Tensor) -> None:
 def merge_grad(
     call: Call, upstream: Upstream, d_q: Tensor, d_prefix_k: Tensor | None, d_prefix_v: Tensor | None
 ) -> None:
-    """Adds the prefix's share to `d_q`. The prefix is no longer than ONE_TILE."""
+    """Adds the prefix's share to `d_q`."""
+    if call.prefix_k.shape[2] > ONE_TILE:
+        backward(call.prefix_only(), upstream, d_q, None, None, d_prefix_k, d_prefix_v, None, adds=True)
+        return
     launcher, (batch, heads, queries, size) = _Launcher(call.prefix_only()), call.q.shape
     (q, _, _, prefix_k, prefix_v), (prefixes, _, length, _) = launcher.arguments[:5], call.prefix_k.shape
     out, d_out = (_heads(addressable(tensor)) for tensor in (upstream.out, upstream.d_out))
@@ -158,8 +161,12 @@ def merge_grad(
 def backward(
     call: Call, upstream: Upstream, d_q: Tensor | None, d_k: Tensor | None, d_v: Tensor | None,
     d_prefix_k: Tensor | None, d_prefix_v: Tensor | None, d_bias: Tensor | None, partial: bool = False,
+    adds: bool = False,
 ) -> None:  # fmt: skip
-    """These kernels take `upstream` as it is, so it may be `partial`: over more keys than the call has."""
+    """These kernels take `upstream` as it is, so it may be `partial`: over more keys than the call has.
+
+    With `adds`, they add to what `d_q` holds.
+    """
     launcher = _Launcher(call)
     d_out, out = _heads(addressable(upstream.d_out)), _heads(addressable(upstream.out))
     lse, delta = upstream.lse, torch.empty_like(upstream.lse)
@@ -171,7 +178,7 @@ def backward(
     launcher.over_tiles(
         "attention_query_grad", attention_query_grad, d_out, lse, delta, out, upstream.gate, upstream.d_gate,
         out if d_q is None else _heads(d_q), _term(bias_sums, lse),
-        WANT_Q=d_q is not None, WANT_BIAS=d_bias is not None,
+        WANT_Q=d_q is not None, WANT_BIAS=d_bias is not None, ADDS=adds,
     )  # fmt: skip
     if d_bias is not None and bias_sums is not None:
         d_bias.copy_(bias_sums.sum_to_size(d_bias.shape))

@@ -86,7 +86,7 @@ def backward(kernels: ModuleType, call: Call, upstream: Upstream, grads: list[Te
     d_q, d_k, d_v = (
         like if like is None or grad is None else laid_out(grad, like) for grad, like in zip(theirs, own, strict=True)
     )
-    if d_q is not None and 0 < length <= getattr(kernels, "ONE_TILE", 0):
+    if d_q is not None and length and hasattr(kernels, "merge_grad"):
         kernels.merge_grad(call, upstream, d_q, d_prefix_k, d_prefix_v)
     elif length and any(grad is not None for grad in (d_q, d_prefix_k, d_prefix_v)):
         share = None if d_q is None else torch.empty_like(d_q)
