@@ -251,8 +251,8 @@ class Lexicon:
                 continue
             # The model now knows the token too, and must not find it where it did not match before.
             for text in (f"{content}s", f"a{content}", content.upper(), content.lower(), content.title()):
-                caught = self._raw_added.search(text) or self._normal_added.search(self._normalize(text))
-                if not caught and index in backend.encode(text, add_special_tokens=False).ids:
+                was, now = (b.encode(text, add_special_tokens=False).ids for b in (self._backend, backend))
+                if index in now and index not in was:
                     raise ValueError(
                         f"the added token {content!r} must move into the vocabulary to keep its id, and would then "
                         f"match in {text!r}; add it after the new words"

@@ -79,7 +79,7 @@ class MixedTokenizer:
         from transformers import BatchEncoding
 
         side = options.get("padding_side") or self.new.padding_side
-        found = []  # (row, encoding); a row that overflows has several
+        found: list[tuple[int, Any]] = []  # (row, encoding); a row that overflows has several
         for tokenizer, wanted in ((self.old, False), (self.new, True)):
             if rows := [row for row, choice in enumerate(use_new) if choice == wanted]:
                 columns = [[column[row] for row in rows] for column in (texts, pairs) if column is not None]

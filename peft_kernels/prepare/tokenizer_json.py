@@ -1,8 +1,6 @@
 """Edits to the content of a tokenizer.json that put new entries into its model's own vocabulary."""
 
 from collections.abc import Collection, Mapping, Sequence
-from decimal import Decimal
-from functools import cache
 from typing import Any
 
 Spec = dict[str, Any]
@@ -42,18 +40,18 @@ def steady_scores(spec: Spec) -> None:
     It misreads the last bit of a quarter of them, on loading and on copying, and that breaks the tie between "g gg"
     and "gg g" the other way. A step that is a power of two keeps the low bits, so sums round as they did.
     """
-
-    @cache
-    def steady(score: float) -> float:
-        while True:
-            written = Decimal(repr(abs(score)))
-            places = max(0, -int(written.as_tuple().exponent))
-            if float(int(written.scaleb(places))) / float(f"1e{places}") == abs(score):  # how serde_json reads it
-                return score
-            score += _NUDGE
-
     if spec["model"]["type"] == "Unigram":
-        spec["model"]["vocab"] = [[piece, steady(score)] for piece, score in spec["model"]["vocab"]]
+        for entry in spec["model"]["vocab"]:
+            while _as_read(entry[1]) != entry[1]:
+                entry[1] += _NUDGE
+
+
+def _as_read(score: float) -> float:
+    """serde_json rounds twice: the digits to a float, and then that over a power of ten."""
+    digits, _, exponent = repr(score).partition("e")
+    whole, _, fraction = digits.partition(".")
+    places = len(fraction) - int(exponent or 0)
+    return float(whole + fraction) / float(f"1e{places}") if places > 0 else score
 
 
 def retire(spec: Spec, entries: Collection[str]) -> None:
