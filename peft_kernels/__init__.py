@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from peft_kernels import nn, ops
+from peft_kernels import nn, ops, prepare
 from peft_kernels.backends import trust as _trust
 from peft_kernels.backends.choice import BackendError, FallbackWarning, use_backend
 from peft_kernels.check import first_use as _first_use
@@ -21,6 +21,7 @@ from peft_kernels.methods import (
     Prompt,
     SequentialAdapter,
 )
+from peft_kernels.prepare import read_vectors
 
 if TYPE_CHECKING:
     from peft_kernels.api import (
@@ -29,12 +30,14 @@ if TYPE_CHECKING:
         Stack,
         SubLayer,
         adapt,
+        expand_vocab,
         explain,
         for_budget,
         fuse,
         list_adapters,
         load,
         merge,
+        noisytune,
         plot_prefix_gates,
         prefix_gates,
         register_family,
@@ -67,6 +70,7 @@ __all__ = [
     "Stack",
     "SubLayer",
     "adapt",
+    "expand_vocab",
     "explain",
     "for_budget",
     "fuse",
@@ -74,9 +78,12 @@ __all__ = [
     "load",
     "merge",
     "nn",
+    "noisytune",
     "ops",
     "plot_prefix_gates",
     "prefix_gates",
+    "prepare",
+    "read_vectors",
     "register_family",
     "remove_adapter",
     "save",

@@ -12,6 +12,7 @@ from peft_kernels.models import (
     Family,
     Stack,
     SubLayer,
+    expanding,
     explain,
     for_budget,
     fuse,
@@ -22,9 +23,11 @@ from peft_kernels.models import (
 )
 from peft_kernels.models.adapting import Plan
 from peft_kernels.models.fusing import check_module
+from peft_kernels.models.noising import noisytune
 from peft_kernels.models.record import adapted_models
 from peft_kernels.models.trimming import options_for
 from peft_kernels.plots import tables
+from peft_kernels.prepare.selection import VocabularyReport
 
 __all__ = [
     "CheckpointError",
@@ -32,12 +35,14 @@ __all__ = [
     "Stack",
     "SubLayer",
     "adapt",
+    "expand_vocab",
     "explain",
     "for_budget",
     "fuse",
     "list_adapters",
     "load",
     "merge",
+    "noisytune",
     "plot_prefix_gates",
     "prefix_gates",
     "register_family",
@@ -74,6 +79,36 @@ def adapt(
     Plan(model, methods, name).carry_out(options)
     saving.attach(model)
     return model
+
+
+def expand_vocab(
+    model: nn.Module,
+    tokenizer: Any,
+    vectors: Any = None,
+    max_new: int | None = None,
+    *,
+    corpus: Any = None,
+    min_count: int | None = None,
+    init: str = "aligned",
+    blend: bool = False,
+    seed: int = 0,
+) -> VocabularyReport:
+    """Give a domain's words a token each, and the model a row for each, in place. The report has the new tokenizer.
+
+    Under `adapt`, before or after, the new rows train and the old ones do not. A call that fails changes nothing.
+
+    Args:
+        vectors: from `read_vectors`, a file's path, gensim's, or a mapping from words.
+        max_new: the most words to add, of those that save the most tokens.
+        corpus: texts, or a file with one on each line. It gives the counts, and without `vectors` trains word2vec.
+        min_count: the fewest times that a new word is seen, where there are counts; by default 5.
+        init: "aligned" maps the vectors into the table. The baselines are "pieces", "random" and "unaligned".
+        blend: also move each shared word's row halfway to its mapped vector.
+    """
+    report = expanding.expand(model, tokenizer, vectors, max_new, corpus, min_count, init, blend, seed)
+    if roster.records(model):
+        saving.attach(model)
+    return report
 
 
 def list_adapters(model: nn.Module) -> list[str]:

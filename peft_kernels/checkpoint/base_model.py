@@ -1,27 +1,21 @@
 """Describing the model that an adapter was trained on, and telling another from it."""
 
-from collections.abc import Container, Iterator, Mapping
+import re
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from peft_kernels.checkpoint.files import CheckpointError
+from peft_kernels.models import noising, vocabulary
 from peft_kernels.models.anatomy import Anatomy
+from peft_kernels.models.wrappers import gathered, plain_key
+from peft_kernels.prepare.noise import Noise
 
 _SAMPLED = 32  # values of a tensor
-_LAST_ROW = "[-1]"
+_ROW = re.compile(r"\[(-?\d+)\]$")  # after a key, where one row is sampled
 _TOLERANCE = 2**-7  # twice what rounding to bfloat16 can do
-
-
-def plain_key(key: str) -> str:
-    """Without what `torch.compile` and torch's checkpoint wrapper put into the path of a layer."""
-    return ".".join(part for part in key.split(".") if part not in ("_orig_mod", "_checkpoint_wrapped_module"))
-
-
-def gathered(tensor: Any) -> Tensor:
-    """All ranks must call this for a tensor that FSDP2 has sharded."""
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
 def _sizes(anatomy: Anatomy) -> dict[str, Any]:
@@ -31,25 +25,38 @@ def _sizes(anatomy: Anatomy) -> dict[str, Any]:
     return {"model_type": config.model_type, **sizes, "peft_layers": peft_layers}
 
 
-def _sample(state: Mapping[str, Tensor], key: str) -> Tensor | None:
-    """None of a quantised tensor."""
-    tensor = state.get(key.removesuffix(_LAST_ROW))
+def _sample(state: Mapping[str, Tensor], key: str) -> tuple[Tensor, range] | None:
+    """Some values, and their indices in the tensor. None of a quantised one."""
+    tensor, row = state.get(_ROW.sub("", key)), _ROW.search(key)
     if tensor is None or not tensor.is_floating_point() or tensor.itemsize < 2:
         return None
-    values = (gathered(tensor)[-1] if key.endswith(_LAST_ROW) else gathered(tensor)).flatten()
-    return values[:: max(1, len(values) // _SAMPLED)][:_SAMPLED].float().cpu()
+    index = 0 if row is None else min(int(row[1]), len(tensor) - 1) % len(tensor)
+    values = (gathered(tensor) if row is None else gathered(tensor)[index]).flatten()
+    step = max(1, len(values) // _SAMPLED)
+    indices = range(index * len(values), (index + 1) * len(values), step)
+    return values[::step][:_SAMPLED].float().cpu(), indices[:_SAMPLED]
 
 
-def _telling_keys(anatomy: Anatomy) -> Iterator[str]:
-    """Each stack's first and last layer; and the embeddings and the LM head, whose last rows may be new ones."""
-    paths = {module: plain_key(path) for path, module in anatomy.model.named_modules()}
+def _telling_keys(anatomy: Anatomy, left_out: Container[str]) -> Iterator[str]:
+    """Each stack's first and last layer; the embeddings and the LM head, whose last rows may be new ones; and a tensor
+    that shows each noise."""
+    model = anatomy.model
+    paths = {module: plain_key(path) for path, module in model.named_modules()}
     for stack in anatomy.stacks:
         first, *_, last = (*stack.layers, *stack.layers)
         for layer, sublayer in stack.sublayers:
             if layer in (first, last):
                 yield from (f"{paths[layer]}.{at}.weight" for at in (*sublayer.inputs, sublayer.output, sublayer.norm))
-    tables = (anatomy.model.get_input_embeddings(), *anatomy.lm_head())
-    yield from (f"{paths[module]}.weight{_LAST_ROW}" for module in tables if module in paths)
+    grown = vocabulary.of(model)
+    row = -1 if grown is None else max(set(range(grown.first)) - set(grown.blended), default=0)
+    tables = [module for module in (model.get_input_embeddings(), *anatomy.lm_head()) if module in paths]
+    lengths = {module: getattr(module, "num_embeddings", getattr(module, "out_features", 0)) for module in tables}
+    for module in tables:
+        yield f"{paths[module]}.weight[{row if lengths[module] == lengths[tables[0]] else -1}]"
+    growing = set() if grown is None else set(vocabulary.Tables(model).parameters.values())
+    for noise in noising.noises(model):
+        found = (keys[0] for name, keys, p in noising.pretrained(model) if noise.stds.get(name) and p not in growing)
+        yield from [key for key in found if key in left_out][:1]
 
 
 def describe(anatomy: Anatomy, state: Mapping[str, Tensor], saved: Container[str]) -> dict[str, Any]:
@@ -57,25 +64,51 @@ def describe(anatomy: Anatomy, state: Mapping[str, Tensor], saved: Container[str
     named = [(plain_key(key), p) for key, p in anatomy.model.named_parameters(remove_duplicate=False)]
     held = {parameter for key, parameter in named if key in saved}
     left_out, samples = {key for key, parameter in named if parameter not in held}, {}
-    for key in _telling_keys(anatomy):
-        if key.removesuffix(_LAST_ROW) in left_out and (values := _sample(state, key)) is not None:
-            samples[key] = [float(f"{value:.5g}") for value in values.nan_to_num().tolist()]
+    for key in _telling_keys(anatomy, left_out):
+        if _ROW.sub("", key) in left_out and (found := _sample(state, key)) is not None:
+            samples[key] = [float(f"{value:.5g}") for value in found[0].nan_to_num().tolist()]
     known = {"name": anatomy.model.config.name_or_path, "class": type(anatomy.model).__name__}
     return known | _sizes(anatomy) | {"samples": samples}
 
 
-def check(anatomy: Anatomy, base: Mapping[str, Any], weights: bool) -> None:
-    """Raise unless the model agrees with what is known of the base."""
+def _under_any_head(model: Any, by_key: Mapping[str, Any]) -> dict[str, Any]:
+    """A model with a head has its base's keys under a prefix, and one without has them bare."""
+    prefix = f"{model.base_model_prefix}."
+    others = {key.removeprefix(prefix) if key.startswith(prefix) else prefix + key: by_key[key] for key in by_key}
+    return {**others, **by_key}
+
+
+def _errors(model: Any, base: Mapping[str, Any], noises: Sequence[Noise]) -> dict[str, float]:
+    """How far each sampled tensor would be from the base's, relative to its size, if it had these noises too."""
+    state, errors = _under_any_head(model, model.state_dict()), {}
+    names = _under_any_head(model, {key: name for name, keys, _ in noising.pretrained(model) for key in keys})
+    for key, values in base.get("samples", {}).items():
+        if (sample := _sample(state, key)) is not None:
+            (found, indices), name, expected = sample, names.get(_ROW.sub("", key), ""), torch.tensor(values)
+            for noise in (noise for noise in noises if name in noise.stds):
+                found = found + torch.cat([noise.values(name, index, 1) for index in indices])
+            same = found.shape == expected.shape
+            errors[key] = float((found - expected).norm() / expected.norm().clamp(min=1e-30)) if same else torch.inf
+    return errors
+
+
+def check(anatomy: Anatomy, base: Mapping[str, Any], weights: bool, noises: Sequence[Noise] = ()) -> list[Noise]:
+    """Raise unless the model agrees with what is known of the base. Returns the noises that it still lacks.
+
+    A model that was saved whole has its noise in its weights, and no record of it.
+    """
     origin = f"the adapter was trained on {base.get('name') or 'a model'}"
     for name, value in _sizes(anatomy).items():
         if base.get(name, value) != value:
             raise CheckpointError(f"wrong base: {origin} with {name} {base[name]!r}, and this model has {value!r}")
-    state = anatomy.model.state_dict()
-    for key, values in base.get("samples", {}).items() if weights else ():
-        if (found := _sample(state, key)) is not None:
-            expected = torch.tensor(values)
-            if found.shape != expected.shape or (found - expected).norm() > _TOLERANCE * expected.norm():
-                raise CheckpointError(
-                    f"wrong base: {origin} whose {key} has other values than this model's; "
-                    "pass check_base=False if that is meant"
-                )
+    lacking = [noise for noise in noises if noise not in noising.noises(anatomy.model)]
+    errors = _errors(anatomy.model, base, lacking)
+    as_it_is = _errors(anatomy.model, base, ()).values() if lacking else ()
+    if as_it_is and max(as_it_is) <= _TOLERANCE and sum(as_it_is) < sum(errors.values()):
+        return []
+    for key in (key for key, error in errors.items() if weights and error > _TOLERANCE):
+        raise CheckpointError(
+            f"wrong base: {origin} whose {key} has other values than this model's; "
+            "pass check_base=False if that is meant"
+        )
+    return lacking

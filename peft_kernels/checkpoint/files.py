@@ -21,6 +21,7 @@ from torch import Tensor
 CONFIG = "peft_kernels.json"
 WEIGHTS = "model.safetensors"  # the name that a Trainer resumes from
 PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ROWS, TOKENIZER = "vocabulary.safetensors", ("tokenizer.json", "tokenizer_config.json")
 _OTHER_WEIGHTS = (f"{WEIGHTS}.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.bin")
 PENDING, _WRITING = ".peft_kernels_pending", ".peft_kernels_writing_"
 
@@ -37,6 +38,12 @@ def find(folder: Path, *names: str) -> Path | None:
     return next((path for name in names for path in (folder / PENDING / name, folder / name) if path.is_file()), None)
 
 
+def need(folder: Path, *names: str) -> Path:
+    if (path := find(folder, *names)) is None:
+        raise CheckpointError(f"{folder} has no {' or '.join(names)}")
+    return path
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
@@ -48,8 +55,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_tensors(folder: Path, *names: str) -> Tensors:
-    if (path := find(folder, *names)) is None:
-        raise CheckpointError(f"{folder} has no {' or '.join(names)}")
+    path = need(folder, *names)
     try:
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)
@@ -96,10 +102,11 @@ def _move_pending(folder: Path) -> None:
     pending = folder / PENDING
     if (pending / CONFIG).exists():
         kept = read_json(pending / CONFIG)["files"]
-        for name in (WEIGHTS, PEFT_WEIGHTS, PEFT_CONFIG):
+        earlier = read_json(folder / CONFIG).get("files") or () if (folder / CONFIG).exists() else ()
+        for name in (WEIGHTS, PEFT_WEIGHTS, PEFT_CONFIG, ROWS, *TOKENIZER):
             if (pending / name).exists():
                 os.replace(pending / name, folder / name)
-            elif name not in kept:
+            elif name not in kept and name in earlier:
                 (folder / name).unlink(missing_ok=True)
         os.replace(pending / CONFIG, folder / CONFIG)
         _flush(folder)
@@ -108,7 +115,7 @@ def _move_pending(folder: Path) -> None:
 
 
 def write(folder: Path, config: Mapping[str, Any], files: Mapping[str, Any]) -> None:
-    """`files` holds tensors or JSON by file name. The folder's other files stay."""
+    """`files` holds tensors, JSON or bytes by file name. The folder's other files stay."""
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file; a checkpoint is a folder")
     folder.mkdir(parents=True, exist_ok=True)
@@ -119,7 +126,9 @@ def write(folder: Path, config: Mapping[str, Any], files: Mapping[str, Any]) -> 
     with tempfile.TemporaryDirectory(prefix=_WRITING, dir=folder) as temporary:
         (new := Path(temporary, "new")).mkdir()
         for name, content in {CONFIG: {**config, "files": list(files)}, **files}.items():
-            if name.endswith(".json"):
+            if isinstance(content, bytes):
+                (new / name).write_bytes(content)
+            elif name.endswith(".json"):
                 (new / name).write_text(json.dumps(content, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
             else:
                 safetensors.torch.save_file(content, new / name, {"format": "pt"})

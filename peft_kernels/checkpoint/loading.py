@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from peft_kernels.checkpoint import adapters_format, base_model, files, own_format, peft_format, saving
+from peft_kernels.checkpoint import adapters_format, base_model, files, own_format, peft_format, preparation, saving
 from peft_kernels.checkpoint.files import CheckpointError, Folder, Tensors
 from peft_kernels.checkpoint.saved import Saved
 from peft_kernels.models import own_heads, roster
@@ -41,6 +41,7 @@ def _base_tensors(anatomy: Anatomy, saved: Saved, added: dict[str, torch.Size], 
     """Check every tensor's place, and return those that go into the model as it is."""
     model, origin = anatomy.model, saved.base.get("class") or "the adapter's model"
     state, heads = model.state_dict(), saving.head_keys(anatomy)
+    state |= {key: torch.empty(shape, device="meta") for key, shape in preparation.trained_shapes(model, saved).items()}
     if missing := [key for key in added if key not in saved.tensors]:
         raise CheckpointError(
             f"wrong base or damaged file: {type(model).__name__} needs {missing[0]}, which is missing"
@@ -86,6 +87,15 @@ def _once_each(model: nn.Module, written: Tensors, is_ours: bool) -> Tensors:
     return written
 
 
+def _beside_others(model: nn.Module, written: Tensors, heads: set[str]) -> Tensors:
+    """What the base holds already is no change."""
+    state, own = model.state_dict(), heads.union(filter(own_heads.is_pooler, written))
+    written = {key: t for key, t in written.items() if key in own or not torch.equal(t.to(state[key]), state[key])}
+    if shared := set(written) & set(getattr(model, "changed_weights", ())):
+        raise CheckpointError(f"wrong base: the adapter has other values for {min(shared)}, which all adapters share")
+    return written
+
+
 def _labels(saved: Saved) -> dict[str, Any]:
     try:
         names = {int(index): label for index, label in (saved.labels.get("id2label") or {}).items()}
@@ -123,21 +133,23 @@ def load(
     if any(parameter.is_meta for parameter in model.parameters()):
         raise ValueError("the model has parameters on the meta device, which cannot take a checkpoint's values")
     saved = _read(Path(folder), anatomy, head)
-    base_model.check(anatomy, saved.base, weights=check_base)
-    plan = Plan(model, saved.methods, name, blank=True)
-    written, heads = _base_tensors(anatomy, saved, plan.shapes(saved.name), head), saving.head_keys(anatomy)
-    written = _once_each(model, written, saved.is_ours)
-    if roster.records(model):  # beside other adapters, what the base holds already is no change
-        state, own = model.state_dict(), heads.union(filter(own_heads.is_pooler, written))
-        written = {key: t for key, t in written.items() if key in own or not torch.equal(t.to(state[key]), state[key])}
-        if shared := set(written) & set(getattr(model, "changed_weights", ())):
-            raise CheckpointError(
-                f"wrong base: the adapter has other values for {min(shared)}, which all adapters share"
-            )
-    labels = _labels(saved) if heads & set(written) else {}
-    plan.fill(saved.tensors, saved.name)
+    noises = base_model.check(anatomy, saved.base, check_base, saved.noises)
+    preparation.check_noise(model, noises)
+    if not saved.methods and saved.vocabulary is not None:
+        with preparation.with_room(model, saved):
+            preparation.carry_out(model, saved, noises)
+        return model
+    with preparation.with_room(model, saved):
+        plan, heads = Plan(model, saved.methods, name, blank=True), saving.head_keys(anatomy)
+        written = _once_each(model, _base_tensors(anatomy, saved, plan.shapes(saved.name), head), saved.is_ours)
+        written = _beside_others(model, written, heads) if roster.records(model) else written
+        labels = _labels(saved) if heads & set(written) else {}
+        changed = [key for key in written if key not in heads and key not in preparation.trained_shapes(model, saved)]
+        plan.fill(saved.tensors, saved.name)
+        plan.record(changed)
 
-    plan.carry_out(options, changed=[key for key in written if key not in heads])
+    preparation.carry_out(model, saved, noises)
+    plan.carry_out(options, changed)
     model.load_state_dict(written, strict=False)
     for key, parameter in model.named_parameters(remove_duplicate=False):
         if key in written and key not in saved.frozen:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from peft_kernels.checkpoint import files, peft_format
+from peft_kernels.checkpoint import files, peft_format, preparation
 from peft_kernels.checkpoint.files import CheckpointError
 from peft_kernels.checkpoint.saved import Saved
 from peft_kernels.methods import BitFit, Delta, HyperGrid, Primitive, Prompt
@@ -24,7 +24,7 @@ def config_of(saved: Saved) -> dict[str, Any]:
         "labels": saved.labels,
         "tensors": list(saved.tensors),
         "frozen": sorted(saved.frozen),
-    }
+    } | preparation.config_of(saved)
 
 
 def _methods(entries: Sequence[Any], path: Path) -> tuple[Primitive, ...]:
@@ -42,7 +42,9 @@ def read(folder: Path, path: Path) -> Saved:
     for name, kind in {"format": int, **_FIELDS}.items():
         if type(config.get(name)) is not kind or (name == "format" and version != FORMAT):
             raise CheckpointError(f"{path} is damaged: its {name!r} is {config.get(name)!r}")
-    if files.WEIGHTS in config["files"]:
+    if not config["methods"] and not config["tensors"]:  # a preparation alone
+        tensors = {}
+    elif files.WEIGHTS in config["files"]:
         tensors = files.read_tensors(folder, files.WEIGHTS)
     else:
         tensors = peft_format.with_our_keys(files.read_tensors(folder, files.PEFT_WEIGHTS), config["name"])
@@ -53,4 +55,6 @@ def read(folder: Path, path: Path) -> Saved:
     if extra := set(tensors) - set(config["tensors"]):
         raise CheckpointError(f"{folder} is damaged: it has the unexpected tensor {min(extra)}")
     methods = _methods(config["methods"], path)
-    return Saved(methods, config["name"], tensors, set(config["frozen"]), config["base"], config["labels"], True)
+    saved = Saved(methods, config["name"], tensors, set(config["frozen"]), config["base"], config["labels"], True)
+    preparation.read(folder, config, saved)
+    return saved

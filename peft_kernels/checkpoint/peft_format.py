@@ -9,13 +9,13 @@ from typing import Any
 from transformers.pytorch_utils import Conv1D
 
 from peft_kernels.checkpoint import files
-from peft_kernels.checkpoint.base_model import plain_key
 from peft_kernels.checkpoint.files import CheckpointError, Tensors
 from peft_kernels.checkpoint.saved import Saved
 from peft_kernels.methods import Delta, LoRA
 from peft_kernels.models.anatomy import Anatomy
 from peft_kernels.models.linears import LINEARS
 from peft_kernels.models.record import active, added_parameters
+from peft_kernels.models.wrappers import plain_key
 
 _ROOT = "base_model.model."
 _MATRICES = {"lora_A.weight": "down", "lora_B.weight": "up"}
@@ -56,7 +56,7 @@ def _whole_modules(keys: Iterable[str]) -> list[str]:
 def export(anatomy: Anatomy, saved: Saved, head: set[str]) -> dict[str, Any] | None:
     """peft's two files. None unless the checkpoint is LoRA and `head`, which counts a pooler, on an unchanged base."""
     model = anatomy.model
-    if saved.base.get("peft_layers"):
+    if saved.base.get("peft_layers") or saved.noises or saved.vocabulary:
         return None
     if not all(isinstance(method, Delta) and method.form == "lora" for method in saved.methods):
         return None

@@ -5,6 +5,8 @@ from typing import Any
 
 from peft_kernels.checkpoint.files import Tensors
 from peft_kernels.methods import Primitive
+from peft_kernels.models.vocabulary import Vocabulary
+from peft_kernels.prepare.noise import Noise
 
 
 @dataclass
@@ -16,3 +18,6 @@ class Saved:
     base: dict[str, Any] = field(default_factory=dict)  # what is known of the model that it was trained on
     labels: dict[str, Any] = field(default_factory=dict)  # for the configuration of a model that takes the head
     is_ours: bool = False
+    noises: tuple[Noise, ...] = ()
+    vocabulary: Vocabulary | None = None
+    rows: Tensors = field(default_factory=dict)  # of its tables, where they are not among the tensors

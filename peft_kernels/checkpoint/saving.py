@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,16 +10,16 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from peft_kernels.checkpoint import base_model, files, own_format, peft_format
-from peft_kernels.checkpoint.base_model import gathered, plain_key
+from peft_kernels.checkpoint import base_model, files, own_format, peft_format, preparation
 from peft_kernels.checkpoint.files import Folder
 from peft_kernels.checkpoint.saved import Saved
-from peft_kernels.models import own_heads, roster
+from peft_kernels.models import noising, own_heads, roster, vocabulary
 from peft_kernels.models.anatomy import Anatomy
 from peft_kernels.models.changes import HELD
 from peft_kernels.models.fusing import check_module, peft_models
 from peft_kernels.models.record import Named, adapted_models, added_parameters
 from peft_kernels.models.swapping import is_sharded
+from peft_kernels.models.wrappers import gathered, plain_key
 
 
 def the_adapted(model: nn.Module, action: str, instead: str) -> Any:
@@ -68,6 +69,28 @@ def _keys(anatomy: Anatomy) -> tuple[list[str], set[str]]:
     return [*added, *sorted((trained | frozen) - spare)], frozen - spare
 
 
+def _saved(anatomy: Anatomy, state: Mapping[str, Tensor], tensors: files.Tensors, **fields: Any) -> Saved:
+    model, base = anatomy.model, base_model.describe(anatomy, state, tensors)
+    fields |= {"noises": noising.noises(model), "vocabulary": vocabulary.of(model)}
+    return Saved(tensors=tensors, base=base, rows=preparation.rows_of(model, state, tensors), **fields)
+
+
+def _write_vocabulary(model: Any, folder: Folder, writes: bool) -> None:
+    """Of a model with no adapter."""
+    state = {plain_key(key): tensor for key, tensor in model.state_dict().items()}
+    if getattr(model, "changed_weights", ()):
+        raise ValueError("an adapter was merged into the model; write it whole, with save_pretrained")
+    if any(parameter.requires_grad for parameter in model.parameters()):
+        warnings.warn(
+            "the model has no adapter, so only its new words are saved; if its other weights have trained, "
+            "write it whole with save_pretrained",
+            stacklevel=3,
+        )
+    saved = _saved(Anatomy(model), state, {}, methods=(), name="default")
+    if writes:
+        files.write(Path(folder), own_format.config_of(saved), preparation.files_of(saved))
+
+
 def _write(model: Any, folder: Folder, state: Mapping[str, Tensor] | None, writes: bool, resumable: bool) -> None:
     anatomy, config = Anatomy(model), model.config
     state = {plain_key(key): tensor for key, tensor in (model.state_dict() if state is None else state).items()}
@@ -85,11 +108,12 @@ def _write(model: Any, folder: Folder, state: Mapping[str, Tensor] | None, write
     others = {key: gathered(state[key]).detach().cpu().contiguous() for key in spare}  # for a Trainer to resume from
     labels = {"id2label": config.id2label, "problem_type": config.problem_type} if anatomy.task_head() else {}
     record = model.adapter_record
-    saved = Saved(record.methods, record.name, tensors, frozen, base_model.describe(anatomy, state, tensors), labels)
+    saved = _saved(anatomy, state, tensors, methods=record.methods, name=record.name, frozen=frozen, labels=labels)
     if writes:
         content = peft_format.export(anatomy, saved, head_keys(anatomy) | set(_pooler_keys(model))) or {}
         if resumable or len(content.get(files.PEFT_WEIGHTS, ())) != len(tensors):  # peft has no learned scale
             content[files.WEIGHTS] = tensors | others
+        content |= preparation.files_of(saved)
         files.write(Path(folder), own_format.config_of(saved) | ({"others": list(others)} if others else {}), content)
 
 
@@ -111,12 +135,15 @@ def save(model: nn.Module, folder: Folder, name: str | None = None) -> None:
     Args:
         name: of the adapter; by default the active one.
     """
-    adapted = the_adapted(model, "save", "save_pretrained")
-    with _switched(adapted, name):
-        _write(
-            adapted, folder, None, not dist.is_available() or not dist.is_initialized() or dist.get_rank() == 0, False
-        )
-    if any(hasattr(parameter, "full_tensor") for parameter in adapted.parameters()):
+    check_module(model)
+    writes = not dist.is_available() or not dist.is_initialized() or dist.get_rank() == 0
+    inner = noising.unwrapped(model)
+    if name is None and vocabulary.of(inner) and not adapted_models(model) and not peft_models(model):
+        _write_vocabulary(inner, folder, writes)
+    else:
+        with _switched(adapted := the_adapted(model, "save", "save_pretrained"), name):
+            _write(adapted, folder, None, writes, False)
+    if any(hasattr(parameter, "full_tensor") for parameter in model.parameters()):
         dist.barrier()
 
 

@@ -1,13 +1,14 @@
 """Options and output that the commands share."""
 
 import argparse
+import contextlib
 import importlib
 import json
 import os
 import platform
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -26,6 +27,15 @@ Item = TypeVar("Item")
 
 class UsageError(Exception):
     """The command cannot do what its arguments ask."""
+
+
+@contextlib.contextmanager
+def as_usage_errors() -> Iterator[None]:
+    """For work on the user's files and models, whose errors name their causes."""
+    try:
+        yield
+    except (OSError, ValueError, ImportError) as error:
+        raise UsageError(str(error)) from error
 
 
 def _device(text: str) -> torch.device:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from peft_kernels.methods import Delta, Method, Prompt, primitives
-from peft_kernels.models import own_heads, roster
+from peft_kernels.models import own_heads, roster, vocabulary
 from peft_kernels.models.anatomy import Anatomy
 from peft_kernels.models.changes import HELD
 from peft_kernels.models.placing import Addition, Placer, placement
@@ -40,6 +40,7 @@ def _train_only(head: list[nn.Module], model: nn.Module) -> None:
             if parameter.dtype in _HALVES:
                 parameter.grad, parameter.data = None, parameter.data.float()
             parameter.requires_grad_(parameter.is_floating_point())
+    vocabulary.train_rows(model)
 
 
 def _train_backbone(model: Any) -> None:
@@ -93,7 +94,8 @@ class Plan:
             module = addition.module.to_empty(device=placement(near)["device"])
             module.load_state_dict({own: tensors[self.key(addition, own, name)] for own in module.state_dict()})
 
-    def carry_out(self, options: Options, changed: Iterable[str] = ()) -> None:
+    def record(self, changed: Iterable[str] = ()) -> Record:
+        """Raises unless the model has room for it."""
         model = self.anatomy.model
         frozen = tuple(key for key, parameter in model.named_parameters() if not parameter.requires_grad)
         before = vars(model).get("adapter_record")
@@ -101,7 +103,11 @@ class Plan:
         changed = tuple(dict.fromkeys((*getattr(model, "changed_weights", ()), *changed)))
         record = Record(self.name, self.methods, attention, frozen, tuple(self.additions), changed)
         roster.check_room(model, record)
-        if before is None:
+        return record
+
+    def carry_out(self, options: Options, changed: Iterable[str] = ()) -> None:
+        model, record = self.anatomy.model, self.record(changed)
+        if not roster.records(model):
             own_heads.remember_base(self.anatomy)
             _train_backbone(model) if record.trains_backbone else _train_only(self.anatomy.task_head(), model)
         roster.add(model, record, options)

@@ -46,4 +46,5 @@ class Ledger:
 
 
 FUSED, TRIMMED = Ledger("fused_changes"), Ledger("trimmed_changes")
+ROWS = Ledger("row_changes")  # new words' rows, while they train
 HELD, ADAPTED = Ledger("held_changes"), Ledger("adapted_changes")  # adapters' modules, and the hooks that run them

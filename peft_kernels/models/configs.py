@@ -1,4 +1,4 @@
-"""Changing a model's attention implementation, and no other model's."""
+"""Changing a model's configuration, and no other model's."""
 
 import contextlib
 import copy
@@ -13,19 +13,22 @@ def _holders(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if isinstance(vars(module).get("config"), PreTrainedConfig)]
 
 
-def switch_attention(model: nn.Module, choose: Callable[[Any], str | None]) -> None:
-    """`choose(config)` gives a configuration's new implementation, or None to leave it.
+def own_configs(model: nn.Module) -> None:
+    """Other models may share the configurations, so this model gets copies of them all."""
+    copies: dict[int, Any] = {}
+    for module, own in [(module, copy.deepcopy(module.config, copies)) for module in _holders(model)]:
+        module.config = own
 
-    Other models may share the configurations, so this model gets copies of them all.
-    """
+
+def switch_attention(model: nn.Module, choose: Callable[[Any], str | None]) -> None:
+    """`choose(config)` gives a configuration's new implementation, or None to leave it."""
     holders = _holders(model)
     if not any(choose(module.config) for module in holders):
         return
-    copies: dict[int, Any] = {}
-    for module, own in [(module, copy.deepcopy(module.config, copies)) for module in holders]:
-        module.config = own
-        if name := choose(own):
-            own._attn_implementation = {"": name}  # a plain name would reach its sub-configurations too
+    own_configs(model)
+    for module in holders:
+        if name := choose(module.config):
+            module.config._attn_implementation = {"": name}  # a plain name would reach its sub-configurations too
 
 
 @contextlib.contextmanager

@@ -45,7 +45,8 @@ head = _Head()
 
 def is_plain(matrix: Any) -> bool:
     """Whether its weight is all there is to it."""
-    return own_class(matrix) is nn.Linear and not any(matrix.children()) and matrix.weight.itemsize > 1
+    bare = not any(matrix.children()) and not hasattr(matrix, "new_rows")
+    return own_class(matrix) is nn.Linear and bare and matrix.weight.itemsize > 1
 
 
 def check(model: Any, arguments: Keywords) -> None:

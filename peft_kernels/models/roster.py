@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from peft_kernels.models import call_state, choosing, hooks, own_heads, trimming, wiring
+from peft_kernels.models import call_state, choosing, hooks, own_heads, trimming, vocabulary, wiring
 from peft_kernels.models.anatomy import Anatomy
 from peft_kernels.models.attention import IMPLEMENTATION
 from peft_kernels.models.changes import ADAPTED, HELD
@@ -131,6 +131,7 @@ def clear(model: Any) -> None:
     trimming.untrim(model)
     ADAPTED.undo(model)
     HELD.undo(model)
+    vocabulary.fold_rows(model)
     switch_attention(model, lambda config: record.attention if config._attn_implementation == IMPLEMENTATION else None)
     for module in model.modules():
         call_state.remove_replay(module)

@@ -1,10 +1,12 @@
 """A layer's large products: the vendor's, except on the CPUs where ours is measured to be faster.
 
 Without instructions for half precision, PyTorch's product in it is up to sixty times slower than in float32, so ours
-widens the weight tile by tile. On AMD's AVX2 processors ours is also ahead in float32, up to several hundred rows.
+widens the weight tile by tile. On AMD's processors ours is also ahead in float32: with AVX2 up to several hundred rows,
+and with AVX-512 by about a factor of two at any number.
 """
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -17,13 +19,14 @@ _INSTRUCTIONS = {
     torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
     torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
 }
-MOST_FLOAT32_ROWS = 768
 
 
 @functools.cache
-def _is_amd_avx2() -> bool:
+def most_float32_rows() -> float:
     found = torch.cpu.get_capabilities()
-    return str(found.get("cpu_name")).startswith("AMD") and bool(found.get("avx2")) and not found.get("avx512_f")
+    if not (str(found.get("cpu_name")).startswith("AMD") and found.get("avx2")):
+        return 0
+    return math.inf if found.get("avx512_f") else 768
 
 
 @functools.cache
@@ -32,12 +35,12 @@ def cpu_lacks(dtype: torch.dtype) -> bool:
 
 
 def may_take(dtype: torch.dtype) -> bool:
-    return (_is_amd_avx2() if dtype == torch.float32 else cpu_lacks(dtype)) and native.fault() is None
+    return (most_float32_rows() > 0 if dtype == torch.float32 else cpu_lacks(dtype)) and native.fault() is None
 
 
 def takes(rows: int, weight: Tensor) -> bool:
     """Whether our kernel makes the product of so many rows with this weight."""
-    return weight.is_cpu and may_take(weight.dtype) and (weight.itemsize == 2 or 4 < rows <= MOST_FLOAT32_ROWS)
+    return weight.is_cpu and may_take(weight.dtype) and (weight.itemsize == 2 or 4 < rows <= most_float32_rows())
 
 
 def multiply(a: Tensor, b: Tensor, out: Tensor, adds: bool = False) -> Tensor:

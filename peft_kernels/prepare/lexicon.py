@@ -16,6 +16,7 @@ from peft_kernels.prepare import tokenizer_json
 _LEAD = "a "  # puts a word inside running text
 _LONGEST = 100  # characters, where the model sets no limit of its own
 _NO_WORD = re.compile("[\\s\ufffd\ud800-\udfff]")
+_CLOSING = re.compile(r"(?<=\S)[.,;:!?)\]\"'”’»…]+(?!\S)")
 _SETTINGS = (
     "add_prefix_space",
     "chat_control_tokens",
@@ -140,7 +141,10 @@ class Lexicon:
         """The text's words in the form of `Entry.word`. Added and special tokens are left out."""
         parts = (part for raw in self._raw_added.split(text) for part in self._normal_added.split(self._normalize(raw)))
         spellings = [spelling for part in parts for spelling in self._cut(part)]
-        return self._readable((" " if self._bytes is None else "Ġ").join(spellings)).split()
+        text = self._readable((" " if self._bytes is None else "Ġ").join(spellings))
+        if self._kind == "Unigram":  # it cuts at spaces alone, and "fibrosis," is no word of its own
+            text = _CLOSING.sub(r" \g<0>", text)
+        return text.split()
 
     def look_up(self, words: Sequence[str]) -> list[Entry | None]:
         """None stands for a word that is not one token and cannot become one."""

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 
 import peft_kernels as pk
 from peft_kernels.backends import native
-from peft_kernels.checkpoint.base_model import gathered
+from peft_kernels.models.wrappers import gathered
 
 
 def ddp(model):

@@ -242,6 +242,7 @@ def test_split(name, words):
     old, lexicon, _, _ = expanded(name)
     assert lexicon.split(f" The  naïve\nﬁt,{old.unk_token}x-ray\t") == words
     assert [entry.word for entry in lexicon.look_up(words)] == words
+    assert lexicon.split("the fit, the fit.") == ["the", "fit", ",", "the", "fit", "."]
     assert lexicon.split("") == lexicon.split(" \n") == []
 
 

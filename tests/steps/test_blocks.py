@@ -122,7 +122,7 @@ def test_a_bfloat16_model_keeps_its_weights_and_makes_no_product_in_bfloat16(tar
 @pytest.mark.on("cpu")
 def test_a_cpu_with_the_instructions_is_left_to_the_vendor(target, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
-    monkeypatch.setattr(products, "_is_amd_avx2", lambda: False)
+    monkeypatch.setattr(products, "most_float32_rows", lambda: 0)
     monkeypatch.setattr(products, "cpu_lacks", products.cpu_lacks.__wrapped__)
     results(pk.fuse(with_lora(model=base().bfloat16()), fused_loss=True), batch())
     assert "product" not in target.launched
