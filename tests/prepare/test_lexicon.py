@@ -235,7 +235,7 @@ def test_twenty_thousand_words_take_seconds(name, tmp_path):
     [
         (BERT, ["the", "naive", "ﬁt", ",", "x", "-", "ray"]),
         (GPT2, ["The", "naïve", "ﬁt", ",", "x", "-", "ray"]),
-        (T5, ["The", "naïve", "fit,", "x-ray"]),
+        (T5, ["The", "naïve", "fit", ",", "x-ray"]),
     ],
 )
 def test_split(name, words):
