@@ -1,4 +1,4 @@
-"""Writes the plot and the marked tables of docs/benchmarks.md, from the files in results/ and from traffic.py.
+"""Writes the plot and the marked tables of docs/performance.md, from the files in results/ and from traffic.py.
 
 python benchmarks/report.py
 """
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parents[1]
-PAGE, PLOT = ROOT / "docs" / "benchmarks.md", ROOT / "docs" / "steps.svg"
+PAGE, PLOT = ROOT / "docs" / "performance.md", ROOT / "docs" / "steps.svg"
 Report = dict[str, Any]
 
 
