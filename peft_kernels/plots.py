@@ -1,19 +1,18 @@
-"""Heat maps, drawn with matplotlib, which is an extra. None opens a window."""
+"""Plots, drawn with matplotlib. None opens a window."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 File = str | os.PathLike[str] | None
 
 
 def _figure(width: float, height: float, rows: int, columns: int) -> tuple[Any, Any]:
-    try:
-        from matplotlib.figure import Figure
-    except ImportError as error:
-        raise ImportError("plots need matplotlib; install peft-kernels[plots]") from error
+    from matplotlib.figure import Figure  # slow to import
+
     if not rows or not columns:
         raise ValueError("there is nothing to plot")
     figure = Figure(figsize=(width, height), layout="constrained")
@@ -25,6 +24,15 @@ def _finish(figure: Any, axes: Any, label: str, file: File) -> Any:
     if file is not None:
         figure.savefig(file)
     return figure
+
+
+def losses(values: Sequence[float], file: str | os.PathLike[str]) -> None:
+    figure, [[plot]] = _figure(6, 3.4, 1, 1)
+    steps, window = np.arange(1, len(values) + 1), np.ones(max(1, len(values) // 30))
+    plot.plot(steps, values, color="C0", alpha=0.3, marker="." if len(values) < 30 else None)
+    plot.plot(*(np.convolve(series, window / len(window), "valid") for series in (steps, values)), color="C0")
+    plot.set(xlabel="step", ylabel="training loss", ylim=(0, None))
+    figure.savefig(file, dpi=150)
 
 
 def tables(matrices: Mapping[str, Tensor], label: str, names: tuple[str, str], file: File) -> Any:

@@ -101,6 +101,11 @@ def check(anatomy: Anatomy, base: Mapping[str, Any], weights: bool, noises: Sequ
     for name, value in _sizes(anatomy).items():
         if base.get(name, value) != value:
             raise CheckpointError(f"wrong base: {origin} with {name} {base[name]!r}, and this model has {value!r}")
+    sampled = _under_any_head(anatomy.model, base.get("samples", {}))
+    shown = {name for name, keys, _ in noising.pretrained(anatomy.model) if any(key in sampled for key in keys)}
+    for noise in noising.noises(anatomy.model) if weights and sampled else ():
+        if noise not in noises and shown.isdisjoint(noise.stds):  # the samples tell of any other
+            raise CheckpointError(f"wrong base: {origin} without this model's noise; pass check_base=False if that is meant")
     lacking = [noise for noise in noises if noise not in noising.noises(anatomy.model)]
     errors = _errors(anatomy.model, base, lacking)
     as_it_is = _errors(anatomy.model, base, ()).values() if lacking else ()

@@ -88,7 +88,7 @@ def _refuse_foreign(folder: Path) -> None:
             raise FileExistsError(f"{folder} holds a {name} that is no adapter of ours; save to another folder")
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     if os.name == "posix" or path.is_file():
         descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
         try:
@@ -109,7 +109,7 @@ def _move_pending(folder: Path) -> None:
             elif name not in kept and name in earlier:
                 (folder / name).unlink(missing_ok=True)
         os.replace(pending / CONFIG, folder / CONFIG)
-        _flush(folder)
+        flush(folder)
     if pending.exists():
         pending.rmdir()
 
@@ -133,8 +133,8 @@ def write(folder: Path, config: Mapping[str, Any], files: Mapping[str, Any]) -> 
             else:
                 safetensors.torch.save_file(content, new / name, {"format": "pt"})
                 shutil.copymode(new / CONFIG, new / name)  # safetensors makes a file for its owner alone
-            _flush(new / name)
-        _flush(new)
+            flush(new / name)
+        flush(new)
         os.replace(new, folder / PENDING)
-    _flush(folder)
+    flush(folder)
     _move_pending(folder)

@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 import torch
 from torch import Tensor
 
@@ -15,6 +17,7 @@ from peft_kernels.checkpoint.saved import Saved
 from peft_kernels.models import noising, roster, vocabulary
 from peft_kernels.models.vocabulary import Tables, Vocabulary
 from peft_kernels.models.wrappers import gathered, plain_key
+from peft_kernels.prepare.lexicon import Lexicon
 from peft_kernels.prepare.noise import Noise
 
 
@@ -23,6 +26,8 @@ def rows_of(model: Any, state: Mapping[str, Tensor], saved: Mapping[str, Tensor]
     if (grown := vocabulary.of(model)) is None:
         return {}
     tables = Tables(model)
+    if tables.rows != grown.rows or not (isinstance(grown.tokenizer, dict) or len(grown.tokenizer) == grown.ids.stop):
+        raise ValueError("tokens or rows were added after expand_vocab, and would be lost; add them before it")
     rows: Tensors = {}
     keys = {parameter: plain_key(key) for key, parameter in model.named_parameters()}
     for role, trained in tables.keys().items():
@@ -43,7 +48,8 @@ def config_of(saved: Saved) -> dict[str, Any]:
 
 
 def files_of(saved: Saved) -> dict[str, Any]:
-    tokenizer = {} if saved.vocabulary is None else dict(saved.vocabulary.tokenizer)
+    tokenizer = {} if saved.vocabulary is None else saved.vocabulary.tokenizer
+    tokenizer = tokenizer if isinstance(tokenizer, dict) else Lexicon(tokenizer).files()
     return tokenizer | ({files.ROWS: saved.rows} if saved.rows else {})
 
 
@@ -62,12 +68,23 @@ def read(folder: Path, config: Mapping[str, Any], saved: Saved) -> None:
             raise ValueError("an id lies outside the table")
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise CheckpointError(f"{folder} is damaged: its noise or its vocabulary is not valid ({error})") from error
+    _check_tokenizer(files.need(folder, files.TOKENIZER[0]), grown)
     saved.rows = files.read_tensors(folder, files.ROWS) if roles else {}
     if roles != set(saved.rows):
         raise CheckpointError(f"{folder} is damaged: {files.ROWS} has {sorted(saved.rows)}, not {sorted(roles)}")
     saved.vocabulary = dataclasses.replace(
         grown, tokenizer={n: files.need(folder, n).read_bytes() for n in files.TOKENIZER}
     )
+
+
+def _check_tokenizer(path: Path, grown: Vocabulary) -> None:
+    """A Trainer writes its collator's tokenizer over ours."""
+    try:
+        size = tokenizers.Tokenizer.from_file(str(path)).get_vocab_size()
+    except Exception as error:  # the library raises no narrower class
+        raise CheckpointError(f"{path} is damaged: {error}") from error
+    if size < grown.ids.stop:
+        warnings.warn(f"{path} lacks the new words: the old tokenizer was saved over it", stacklevel=5)
 
 
 def check_noise(model: Any, noises: list[Noise]) -> None:
@@ -88,7 +105,7 @@ def with_room(model: Any, saved: Saved) -> Iterator[None]:
         raise CheckpointError("the checkpoint expands the vocabulary, so it cannot share a base with another adapter")
     tables = Tables(model)
     tables.check_whole()
-    if present not in (None, grown) or tables.rows not in (grown.base_rows, max(grown.base_rows, grown.ids.stop)):
+    if present not in (None, grown) or tables.rows not in (grown.base_rows, grown.rows):
         raise CheckpointError(
             f"wrong base: the checkpoint adds {len(grown.words):,} words to a table of {grown.base_rows:,} rows, "
             f"and this model has {'other new words' if present else f'{tables.rows:,} rows'}"

@@ -58,11 +58,8 @@ def _keys(anatomy: Anatomy) -> tuple[list[str], set[str]]:
     """Those to save, and those of them that belong to the base model and do not train."""
     model, record = anatomy.model, anatomy.model.adapter_record
     added, spare = _added_keys(model), set(_added_keys(model, everyones=True))
-    trained = head_keys(anatomy).union(
-        plain_key(key)
-        for key, parameter in model.named_parameters()
-        if parameter.requires_grad or record.trains_backbone
-    )
+    learning = (key for key, p in model.named_parameters() if p.requires_grad or record.trains_backbone)
+    trained = head_keys(anatomy).union(map(plain_key, (*learning, *vocabulary.trained_rows(model))))
     frozen = {*record.changed, *(key for key, pretrained in _pooler_keys(model).items() if not pretrained)} - trained
     if record.trains_backbone:
         frozen = {plain_key(key) for key, p in model.named_parameters() if not p.requires_grad} & set(record.frozen)

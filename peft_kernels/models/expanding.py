@@ -1,6 +1,7 @@
 """`expand_vocab`: from a domain's words to a longer tokenizer, and a model with rows for them."""
 
 import collections
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +18,7 @@ from peft_kernels.prepare.selection import VocabularyReport, neighbours, select
 from peft_kernels.prepare.vectors import as_vectors
 
 MIN_COUNT, VECTOR_WIDTH = 5, 100
+_MOST_SPARE = 1024  # rows by which a table is padded
 
 
 def _words(lexicon: Lexicon, vectors: Any, corpus: Any, width: int, min_count: int, seed: int) -> tuple[Any, ...]:
@@ -54,6 +56,12 @@ def _check_model(model: Any, lexicon: Lexicon) -> Tables:
         raise ValueError(
             f"the tokenizer has {lexicon.size:,} ids, and the model only {tables.rows:,} rows; is it its own?"
         )
+    for name in ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"):
+        if type(token := getattr(model.config, name, None)) is int and lexicon.size <= token < tables.rows:
+            raise ValueError(f"the model's {name} is {token}, which the tokenizer lacks; is it the model's own?")
+    if (spare := tables.rows - lexicon.size) > _MOST_SPARE:
+        message = f"the model has {spare:,} more rows than the tokenizer has ids, and new words will overwrite them"
+        warnings.warn(message, stacklevel=4)
     return tables
 
 
@@ -88,7 +96,7 @@ def expand(
     )  # fmt: skip
     before = before or Vocabulary(tables.rows, first, (), (), {})
     blended = tuple(sorted({*before.blended, *made.blended_ids.tolist()}))
-    record = Vocabulary(before.base_rows, first, (*before.words, *added), blended, Lexicon(longer).files())
+    record = Vocabulary(before.base_rows, first, (*before.words, *added), blended, longer)
 
     vocabulary.fold_rows(model)
     with tables.grown(slice(ids.start, ids.stop)), torch.no_grad():

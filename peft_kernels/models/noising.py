@@ -3,6 +3,7 @@
 import dataclasses
 import fnmatch
 import math
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -13,11 +14,13 @@ from peft_kernels.methods.scope import as_tuple
 from peft_kernels.models import own_heads, roster, vocabulary
 from peft_kernels.models.fusing import check_module, peft_models
 from peft_kernels.models.record import added_parameters
-from peft_kernels.models.wrappers import gathered, plain_key
+from peft_kernels.models.swapping import is_sharded
+from peft_kernels.models.wrappers import gathered, plain_key, shared_out
 from peft_kernels.prepare.noise import Noise, Spread
 
 Model = TypeVar("Model", bound=nn.Module)
 Patterns = str | Iterable[str] | None
+_PEFT_PARTS = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
 
 
 def unwrapped(model: Any) -> Any:
@@ -54,7 +57,7 @@ def pretrained(model: Any) -> Iterator[tuple[str, list[str], nn.Parameter]]:
     """Each tensor once: a name that is the same under any head or wrapper, its keys, and itself."""
     keys: dict[nn.Parameter, list[str]] = {}
     for key, parameter in model.named_parameters(remove_duplicate=False):
-        keys.setdefault(parameter, []).append(plain_key(key).replace(".base_layer.", "."))
+        keys.setdefault(parameter, []).append(_PEFT_PARTS.sub("", plain_key(key)))
     skipped, prefix = _adapters_own(model), getattr(model, "base_model_prefix", "") + "."
     for parameter, own in keys.items():
         if parameter not in skipped and parameter.numel() > 1:
@@ -104,9 +107,7 @@ def add(model: nn.Module, noise: Noise) -> None:
     for name, _, parameter in (found for found in pretrained(model) if found[0] in noise.stds):
         noise.add_to((whole := gathered(parameter))[: rows.get(parameter)], name)
         if whole is not parameter:
-            sharded: Any = parameter
-            layout = sharded.device_mesh, sharded.placements
-            parameter.copy_(torch.distributed.tensor.distribute_tensor(whole, *layout, src_data_rank=None))
+            parameter.copy_(shared_out(whole, parameter))
         if parameter in kept:  # the base's pooler, for when the adapter is removed
             noise.add_to(kept[parameter], name)
     remember(model, noise)
@@ -133,10 +134,14 @@ def noisytune(
     """
     check_module(model)
     inner, patterns = unwrapped(model), (as_tuple("include", include, str), as_tuple("exclude", exclude, str))
-    noise = Noise(strength, seed, distribution, scale, *patterns)
+    noise = Noise(strength, seed, distribution, scale, *(own and tuple(sorted(set(own))) for own in patterns))
+    if noise in noises(inner):
+        return model
+    for module in filter(is_sharded, model.modules()):
+        module.reshard()  # type: ignore[operator]  # after a pass it may hold gathered copies
     tensors, rows = _chosen(inner, noise), _old_rows(inner)
     check_plain(tensors)
-    if noise in noises(inner) or not strength:
+    if not strength:
         return model
     if len(roster.records(inner)) > 1:
         raise ValueError("the model has several adapters, and noise would change the base of them all")

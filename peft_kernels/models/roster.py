@@ -36,6 +36,7 @@ def own_changes(model: Any, record: Record) -> list[str]:
     kept |= {parameter for module in own_heads.holders(model) for parameter in module.parameters()}
     own = [key for key in record.changed if key not in shared and not own_heads.is_pooler(key)]
     if list(records(model)) == [record.name]:
+        own += vocabulary.trained_rows(model)
         own += [key for key, parameter in model.named_parameters() if parameter.requires_grad and parameter not in kept]
     return ["the whole backbone"] if record.trains_backbone else own
 

@@ -5,7 +5,7 @@ optimiser then never sees the old ones.
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,7 +29,11 @@ class Vocabulary:
     first: int  # the first new id
     words: tuple[str, ...] = field(repr=False)
     blended: tuple[int, ...] = field(repr=False)  # old ids whose rows changed
-    tokenizer: Mapping[str, bytes] = field(repr=False, compare=False)  # its files
+    tokenizer: Any = field(repr=False, compare=False)  # the report's, or after loading its files by name
+
+    @property
+    def rows(self) -> int:
+        return max(self.base_rows, self.ids.stop)
 
     @property
     def ids(self) -> slice:
@@ -44,18 +48,24 @@ def trained_rows(model: nn.Module) -> dict[str, nn.Parameter]:
     return {key: p for key, p in model.named_parameters() if key.rpartition(".")[2] in _TRAINED.values()}
 
 
+def _under_peft(module: Any) -> Any:
+    inner = (vars(module).get("_modules", {}).get(name) for name in ("base_layer", "original_module", "token_adapter"))
+    return next((_under_peft(found) for found in inner if found is not None), module)
+
+
 class Tables:
     """`parameters` holds, by role, the "input" table, an "output" one that is not tied to it, and an output "bias"."""
 
     def __init__(self, model: Any) -> None:
-        self.model, self.head, embedding = model, model.get_output_embeddings(), model.get_input_embeddings()
+        self.model, embedding = model, _under_peft(model.get_input_embeddings())
+        self.head = (head := model.get_output_embeddings()) and _under_peft(head)
         if not isinstance(embedding, nn.Embedding) or model.main_input_name != "input_ids":
             raise ValueError(f"{type(model).__name__} reads no tokens, so it has no vocabulary to expand")
         if self.head is not None and not issubclass(own_class(self.head), nn.Linear):
             raise ValueError(f"the LM head is a {type(self.head).__name__}; expand the vocabulary before replacing it")
         self.rows = len(embedding.weight)
         parts = (part.get_input_embeddings() for part in model.modules() if isinstance(part, PreTrainedModel))
-        self.embeddings: list[Any] = list(dict.fromkeys(parts))
+        self.embeddings: list[Any] = list(dict.fromkeys(map(_under_peft, parts)))
         if any(getattr(other, "weight", None) is not embedding.weight for other in self.embeddings):
             raise ValueError(f"{type(model).__name__} has several input tables that are not tied; one can be expanded")
         self.parameters: dict[str, Any] = {"input": embedding.weight}
@@ -65,6 +75,8 @@ class Tables:
             self.parameters["bias"] = self.head.bias
 
     def check_whole(self) -> None:
+        if self.head is not None and any(self.head.children()):
+            raise ValueError("the LM head has an adapter, which cannot grow; expand the vocabulary before adapting")
         for role, tensor in self.parameters.items():
             if type(tensor) is not nn.Parameter or tensor.is_meta or tensor.itemsize < 2 or len(tensor) != self.rows:
                 raise ValueError(

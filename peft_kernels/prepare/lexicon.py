@@ -146,6 +146,10 @@ class Lexicon:
             text = _CLOSING.sub(r" \g<0>", text)
         return text.split()
 
+    def follows_spaces(self, word: str) -> bool:
+        """Where a token marks the space before it, one for "%)" or "." would hardly ever match."""
+        return not self._marker or any(map(str.isalpha, word))
+
     def look_up(self, words: Sequence[str]) -> list[Entry | None]:
         """None stands for a word that is not one token and cannot become one."""
         return [found and found[1] for found in map(self._find, _listed(words))]

@@ -43,6 +43,7 @@ def select(
                 entry, place, 1 / (place + 1) if counts is None else counts.get(entry.word, 0)
             )
     whole = [one for one in found.values() if len(one.entry.pieces) == 1 and not one.entry.unknown]
+    found = {word: one for word, one in found.items() if lexicon.follows_spaces(word)}
     lacking = [one for one in found.values() if one.saving and (counts is None or one.seen >= min_count)]
     new = sorted(lacking, key=lambda one: -one.saving)[:max_new]
     if not new:
@@ -53,7 +54,7 @@ def select(
 
     weighed = [(one.entry, one.seen) for one in found.values()]
     if counts is not None:
-        rest = [word for word in counts if word not in found]
+        rest = [word for word in counts if word not in found and lexicon.follows_spaces(word)]
         weighed += [(e, counts[word]) for word, e in zip(rest, lexicon.look_up(rest), strict=True) if e is not None]
     total = sum(count for _, count in weighed)
     before = sum(count * len(entry.pieces) for entry, count in weighed)
@@ -78,7 +79,7 @@ class VocabularyReport:
         tokenizer: the new one. The one that was given stays as it was.
         added: the new words, as the tokenizer normalises them, from the greatest saving down.
         ids: theirs.
-        tokens_per_word: before and after, counting a word that is new as one token and any other as it was.
+        tokens_per_word: before and after, of each word alone after a space. Only a whole new word counts as changed.
         counted: whether those come from counts, and not from Zipf's law on the vectors' order.
         unfit: how many of the words offered cannot be one token, such as phrases.
         blended: how many old rows were blended.

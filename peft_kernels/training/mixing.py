@@ -17,14 +17,27 @@ def mixing_rates(tasks: Sequence[Task], temperature: float = 1.0) -> dict[str, f
     check_number("temperature", temperature)
     if temperature <= 0:
         raise ValueError(f"temperature is {temperature}; it must be positive")
-    largest = max(len(task.examples) for task in tasks)
-    weights = {task.name: (len(task.examples) / largest) ** (1 / temperature) for task in tasks}
-    return {name: weight / sum(weights.values()) for name, weight in weights.items()}
+    rates = _rates([len(task.examples) for task in tasks], temperature)
+    return {task.name: rate for task, rate in zip(tasks, rates, strict=True)}
+
+
+def _rates(sizes: Sequence[int], temperature: float) -> list[float]:
+    weights = [(size / max(sizes)) ** (1 / temperature) for size in sizes]
+    return [weight / sum(weights) for weight in weights]
 
 
 def _shuffled_forever(count: int, generator: random.Random) -> Iterator[int]:
     while True:
         yield from generator.sample(range(count), count)
+
+
+def draws(sizes: Sequence[int], temperature: float, seed: int) -> Iterator[tuple[int, int]]:
+    """Without end: a task, and one of its examples, which it repeats only after it has used them all."""
+    generator, rates = random.Random(seed), _rates(sizes, temperature)
+    orders = [_shuffled_forever(size, generator) for size in sizes]
+    while True:
+        [task] = generator.choices(range(len(sizes)), rates)
+        yield task, next(orders[task])
 
 
 class TaskMixture(Dataset[Features]):

@@ -62,6 +62,16 @@ def check_prefixes(tasks: Sequence[Task], tokenizer: Any) -> None:
             )
 
 
+def padded(rows: Sequence[Features], pad: int, left: bool = False) -> dict[str, Tensor]:
+    columns = {name: [torch.as_tensor(row[name], dtype=torch.long) for row in rows] for name in rows[0]}
+    columns["attention_mask"] = [torch.ones_like(ids) for ids in columns["input_ids"]]
+    fillers, side = {"input_ids": pad, "labels": IGNORED}, "left" if left else "right"
+    return {
+        name: pad_sequence(values, True, fillers.get(name, 0), side) if values[0].dim() else torch.stack(values)
+        for name, values in columns.items()
+    }
+
+
 class Encoder:
     """Tokenises the tasks' examples for one model, with task ids where it gates by them."""
 
@@ -101,14 +111,7 @@ class Encoder:
         return features | {"input_ids": ids + answer, "labels": [IGNORED] * len(ids) + answer}
 
     def collate(self, rows: Sequence[Features]) -> dict[str, Tensor]:
-        side = "left" if self.continues and "labels" not in rows[0] else "right"
-        columns = {name: [torch.as_tensor(row[name]) for row in rows] for name in rows[0]}
-        columns["attention_mask"] = [torch.ones_like(ids) for ids in columns["input_ids"]]
-        fillers = {"input_ids": self.pad, "attention_mask": 0, "labels": IGNORED}
-        return {
-            name: pad_sequence(values, True, fillers[name], side) if values[0].dim() else torch.stack(values)
-            for name, values in columns.items()
-        }
+        return padded(rows, self.pad, left=self.continues and "labels" not in rows[0])
 
     def batches(
         self, task_id: int, size: int, device: torch.device, labelled: bool

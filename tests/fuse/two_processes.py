@@ -83,6 +83,15 @@ def check_trimmed(rank):
         assert_alike({path: gathered(p.grad) for path, p in trainable(model).items()}, expected)
 
 
+def check_noise():
+    """After a pass, which leaves the root's parameters gathered."""
+    torch.manual_seed(0)
+    model = shard(copy.deepcopy(plain := base()), ())
+    model(**batch())
+    state = pk.noisytune(model).state_dict()
+    torch.testing.assert_close({k: gathered(t) for k, t in state.items()}, pk.noisytune(plain).state_dict(), rtol=0, atol=0)
+
+
 def main(rendezvous, rank):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
@@ -106,6 +115,7 @@ def main(rendezvous, rank):
         print(name, "matches", flush=True)
     check_adapted(rank, rendezvous.removeprefix("file://"))
     check_trimmed(rank)
+    check_noise()
     dist.destroy_process_group()
 
 

@@ -209,3 +209,15 @@ def test_a_load_that_cannot_add_the_noise_changes_nothing(tmp_path):
     path.write_text(json.dumps(config | {"noise": [{"seed": 0}]}))
     with pytest.raises(pk.CheckpointError, match="its noise or its vocabulary is not valid"):
         pk.load(base, tmp_path)
+
+
+def test_the_order_of_patterns_does_not_make_another_call():
+    once = pk.noisytune(families.base("bert"), exclude=["bias", "classifier"])
+    assert_same_weights(pk.noisytune(copy.deepcopy(once), exclude=["classifier", "bias"]), once)
+
+
+def test_noise_that_an_adapter_never_had_is_a_wrong_base(tmp_path):
+    base = families.base("bert")
+    pk.save(pk.adapt(copy.deepcopy(base), pk.LoRA(2)), tmp_path)
+    with pytest.raises(pk.CheckpointError, match="without this model's noise"):
+        pk.load(pk.noisytune(base, include="position_embeddings"), tmp_path)

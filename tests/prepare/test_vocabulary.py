@@ -323,3 +323,42 @@ def test_the_example_runs(tmp_path):
     command = [sys.executable, Path(__file__).parents[2] / "examples/domain.py", "vocabulary", "--model", tmp_path]
     options = ["--steps", "1", "--scored", "8", "--expansions", "none"]
     assert '"f1"' in subprocess.run([*command, *options], check=True, capture_output=True, text=True).stdout
+
+
+def test_a_frozen_model_saves_its_trained_rows_and_the_tokenizer_as_it_is_now(tmp_path):
+    base, inputs = built("llama")
+    new = expand(model := copy.deepcopy(base)).tokenizer
+    new.padding_side = "left"
+    pk.save(stirred(pk.adapt(model, pk.LoRA(2))).requires_grad_(False), tmp_path)
+    assert torch.equal(pk.load(copy.deepcopy(base), tmp_path)(**inputs).logits, model(**inputs).logits)
+    assert hf.AutoTokenizer.from_pretrained(tmp_path).padding_side == "left"
+    with pytest.raises(ValueError, match="cannot be undone"):
+        pk.remove_adapter(model, "default")
+    new.add_tokens(["<more>"])
+    with pytest.raises(ValueError, match="added after expand_vocab"):
+        pk.save(model, tmp_path)
+    tokenizer().save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="lacks the new words"):
+        pk.load(base, tmp_path)
+
+
+def test_rows_that_cannot_take_new_words_are_refused():
+    with pytest.raises(ValueError, match="the LM head has an adapter"):
+        expand(pk.adapt(families.base("llama"), pk.LoRA(2, targets=["lm_head"])))
+    with pytest.raises(ValueError, match="eos_token_id is 48, which the tokenizer lacks"):
+        expand(families.base("llama", eos_token_id=48))
+    with pytest.warns(UserWarning, match="4,953 more rows"):
+        expand(families.base("llama", vocab_size=5000))
+
+
+def test_noise_reaches_an_expanded_table_under_pefts_trainable_tokens():
+    ids = expand(base := families.base("llama")).ids
+    expected = table(pk.noisytune(copy.deepcopy(base)))
+    weight = base.get_input_embeddings().weight
+    pk.noisytune(families.with_lora(model=base, trainable_token_indices=list(ids)))
+    assert torch.equal(weight, expected)
+
+
+def test_punctuation_is_no_new_word_where_tokens_mark_spaces():
+    model, old = families.base("t5", vocab_size=32128), hf.AutoTokenizer.from_pretrained("google-t5/t5-small")
+    assert pk.expand_vocab(model, old, corpus=["the fibrosis, (the fibrosis)."] * 5, init="pieces").added == ["fibrosis", "(the"]

@@ -1,0 +1,90 @@
+"""`peft-kernels train`: from a labelled file to an adapter."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from peft_kernels.cli import common, data_options
+from peft_kernels.cli.progress import Display
+
+_METHODS = "mam, lora, prefix, prompt, bitfit, parallel, sequential, houlsby, pfeiffer, multi-head, hypergrid, delta, full"
+
+
+def register(commands: Any) -> None:
+    parser = commands.add_parser("train", help="train an adapter on a labelled file")
+    add, flag = parser.add_argument, {"action": "store_true", "default": None}
+    add("--model", metavar="NAME", help="on the Hugging Face hub, or a folder")
+    add("--method", action="append", help=f"{_METHODS}; default: mam. With options: lora:rank=8. Repeat it to combine")
+    add("--train", action="append", metavar="FILE", help="for several tasks, NAME=FILE for each")
+    add("--eval", action="append", metavar="FILE", help="scored at the end; NAME=FILE as for --train")
+    add("--out", metavar="DIR")
+    add("--config", type=Path, metavar="FILE", help="a TOML file with any of these settings; a flag overrides it")
+    add("--task", help="classification, tagging, seq2seq or causal; default: told from the model and the data")
+    add("--resume", action="store_true", help="go on from the checkpoint in DIR")
+    add("--overwrite", action="store_true", help="replace an earlier run in DIR")
+    add("--epochs", type=float, metavar="N", help="default: 3, and more for a small file")
+    add("--max-steps", type=common.positive, metavar="N", help="in the place of --epochs")
+    add("--learning-rate", type=float, metavar="RATE", help="default: by the method")
+    add("--weight-decay", type=float, metavar="RATE", help="default: 0.1")
+    add("--max-length", type=common.positive, metavar="N", help="tokens in a row; default: 512, or the model's limit")
+    add("--temperature", type=float, metavar="T", help="of mixing several tasks: 1 is by their sizes; default: 2")
+    add("--seed", type=int, metavar="N", help="default: 0")
+    add("--noisytune", type=float, nargs="?", const=0.15, metavar="STRENGTH", help="noise the base first; alone: 0.15")
+    add("--vocab", nargs="?", const=True, metavar="PATH", help="add words: with word2vec trained on the texts, with a vector file, or from a folder of the vocab command")
+    add("--max-new-words", type=common.positive, metavar="N", help="for --vocab")
+    add("--save-steps", type=common.positive, metavar="N", help="between checkpoints; default: 100")
+    add("--accumulate", type=common.positive, metavar="N", help="take each step in N parts, to save memory")
+    add("--gradient-checkpointing", **flag, help="save memory by computing each layer twice")
+    add("--fsdp", **flag, help="under torchrun, shard the model with FSDP2 in the place of DDP")
+    data_options.add(parser, labelled=True)
+    parser.set_defaults(run=run)
+
+
+def _named(texts: list[str]) -> list[tuple[str | None, str]]:
+    pairs = (text.split("=", 1) if "=" in text and not os.path.exists(text) else (None, text) for text in texts)
+    return [(name, path) for name, path in pairs]
+
+
+def _values(flags: dict[str, Any], settings: Any) -> dict[str, Any]:
+    """The file's settings under the flags'."""
+    values = settings.read_toml(flags.pop("config")) if "config" in flags else {}
+    if "epochs" in flags or "max_steps" in flags:
+        values = {name: value for name, value in values.items() if name not in ("epochs", "max_steps")}
+    if "train" in flags:
+        flags["tasks"] = [{"train": path} | ({"name": name} if name else {}) for name, path in _named(flags.pop("train"))]
+    held, values = _named(flags.pop("eval", [])), values | settings.anchored(flags, Path())
+    tasks = values["tasks"] = values.get("tasks") or [{}]
+    for name, path in held:
+        own = [task for task in tasks if task.get("name") == name or (name is None and len(tasks) == 1)]
+        if len(own) != 1 or [other for other, _ in held].count(name) > 1:
+            raise ValueError(f"--eval {path} must be the one held-out file of one task; name that task as in --train")
+        own[0]["eval"] = os.path.abspath(path)
+    return values
+
+
+def run(args: argparse.Namespace) -> int:
+    flags, (settings, running) = data_options.given(args), map(data_options.training, ("settings", "running"))
+    modes = {name: flags.pop(name) for name in ("resume", "overwrite")}
+    with common.as_usage_errors():
+        values = _values(flags, settings)
+        if not isinstance(out := values.pop("out", None), str):
+            raise ValueError("--out is missing")
+        if modes["resume"] and values == {"tasks": [{}]} and (earlier := running.Folder(Path(out)).earlier()):
+            values = earlier["settings"]
+        try:
+            with Display() as display:
+                record = running.train(settings.settings_of(values), out, **modes, watcher=display)
+        except KeyboardInterrupt:
+            print(f"To go on from the last checkpoint: peft-kernels train --resume --out {out}", file=sys.stderr)
+            raise
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    if "metrics" in record:
+        for task, scores in record["metrics"].items():
+            print(f"{task}: " + ", ".join(f"{name} {value:.4g}" for name, value in scores.items()))
+        print(f"Saved in {out}")
+    return 0

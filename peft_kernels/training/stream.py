@@ -1,0 +1,39 @@
+"""The rows of every step, in an order that depends on the seed alone, however many processes share them."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Dataset
+
+from peft_kernels.training.mixing import draws
+from peft_kernels.training.tasks import IGNORED, Features, padded
+
+
+class Stream(Dataset[tuple[Features, float]]):
+    """From the step `first` on. A row comes with its share of its step's labels, so parts of a step add up exactly."""
+
+    def __init__(
+        self, tasks: Sequence[Sequence[Features]], steps: int, batch_size: int, temperature: float, seed: int, pad: int,
+        shifts: bool,
+    ) -> None:  # fmt: skip
+        sizes, self.rows = [len(task) for task in tasks], [row for task in tasks for row in task]
+        starts = list(itertools.accumulate(sizes, initial=0))
+        order = (starts[task] + index for task, index in draws(sizes, temperature, seed))
+        self.order = np.fromiter(order, np.int64, steps * batch_size).reshape(steps, batch_size)
+        self.labels = np.array([(row["labels"].reshape(-1)[int(shifts) :] != IGNORED).sum() for row in self.rows])
+        lengths = [len(row["input_ids"]) for row in self.rows]
+        self.tokens = np.array(lengths)[self.order].sum(1)  # of each step's inputs, without padding
+        self.steps, self.first, self.pad = steps, 0, pad
+
+    def __len__(self) -> int:
+        return self.order[self.first :].size
+
+    def __getitem__(self, index: int) -> tuple[Features, float]:
+        step, column = divmod(index, self.order.shape[1])
+        own = self.order[self.first + step]
+        return self.rows[own[column]], float(self.labels[own[column]] / self.labels[own].sum())
+
+    def collate(self, items: Sequence[tuple[Features, float]]) -> dict[str, Any]:
+        return {"inputs": padded([row for row, _ in items], self.pad), "share": sum(share for _, share in items)}

@@ -1,0 +1,98 @@
+"""A run ends with the same weights whether it is broken or not, and however many processes share it."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+from peft_kernels.cli.progress import Display
+from peft_kernels.training import folder
+
+ROOT = Path(__file__).parents[2]
+
+
+def weights(name):
+    return safetensors.torch.load_file(f"{name}/model.safetensors")
+
+
+def break_after(monkeypatch, step):
+    def interrupt(self, done, *_):
+        if done == step:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Display, "step", interrupt)
+
+
+@pytest.mark.parametrize("method", ["mam:dropout=0.1 --noisytune", "full --accumulate 2"])
+def test_ctrl_c_and_a_resume_end_where_an_unbroken_run_does(method, model_of, colours, command, monkeypatch):
+    model = model_of("roberta", hidden_dropout_prob=0.1)
+    line = f"train --model {model} --method {method} --train train.csv --max-steps 7 --save-steps 2 --out"
+    command(f"{line} unbroken")
+    with monkeypatch.context() as patch:
+        break_after(patch, 5)
+        assert "--resume" in command(f"{line} broken", 130)
+    assert "unfinished run" in command(f"{line} broken", 2)
+    assert "unfinished" in command("predict --adapter broken --input test.csv --out o.csv", 2)
+    assert "seed is 1, and in" in command(f"{line} broken --resume --seed 1", 2)
+    assert "training data is not" in command(f"{line.replace('train.csv', 'test.csv')} broken --resume", 2)
+    assert "resuming after step 4" in command("train --resume --out broken")
+    torch.testing.assert_close(weights("broken"), weights("unbroken"), rtol=0, atol=0)
+    assert len({str(json.loads(Path(name, "run.json").read_text())["losses"]) for name in ("broken", "unbroken")}) == 1
+
+
+@pytest.mark.parametrize("owner", ["write_checkpoint", "finish"])
+def test_a_death_while_writing_loses_nothing_earlier(owner, model_of, colours, command, monkeypatch):
+    line = f"train --model {model_of('bert')} --train train.csv --max-steps 4 --save-steps 2 --out"
+    command(f"{line} unbroken")
+    flush, calls = folder.files.flush, []
+
+    def die(path):
+        calls.extend([path] * (path.name == {"finish": ".run.json.partial"}.get(owner, ".checkpoint.safetensors.partial")))
+        if len(calls) == (1 if owner == "finish" else 2):
+            path.write_bytes(b"half")
+            raise KeyboardInterrupt
+        flush(path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(folder.files, "flush", die)
+        command(f"{line} broken", 130)
+    assert f"after step {4 if owner == 'finish' else 2}" in command(f"{line} broken --resume")
+    torch.testing.assert_close(weights("broken"), weights("unbroken"), rtol=0, atol=0)
+    assert sorted(os.listdir("broken")) == sorted(os.listdir("unbroken"))
+
+
+def test_two_processes_under_ddp_and_fsdp2_end_where_one_does(model_of, write, sentences, command, monkeypatch):
+    """The labels' lengths differ, so a mean of the processes' means would not do. One run resumes one process's."""
+    write("train.csv", "text,label", [(text, text) for text, _ in sentences(30)])
+    common = "--train train.csv --eval train.csv --max-steps 4 --batch-size 8 --save-steps 2"
+    runs = {
+        "ddp": (f"--model {model_of('llama')} --task causal --method mam", "--accumulate 2"),
+        "fsdp": (f"--model {model_of('llama')} --task causal --method mam --noisytune", "--fsdp --resume"),
+        "whole": (f"--model {model_of('t5')} --task seq2seq --method full --learning-rate 0.001", "--fsdp"),
+    }
+    for name, (options, _) in runs.items():
+        command(f"train {options} {common} --out one-{name}")
+    with monkeypatch.context() as patch:
+        break_after(patch, 2)
+        command(f"train {runs['fsdp'][0]} {common} --out fsdp", 130)
+    lines = [f"train {options} {more} {common} --out {name}".split() for name, (options, more) in runs.items()]
+    Path("all.py").write_text(  # one start-up for the three, which share its process group
+        "from unittest import mock\nfrom peft_kernels.cli import main\n"
+        f"with mock.patch('torch.distributed.destroy_process_group'):\n    assert not any(map(main, {lines[:-1]}))\n"
+        f"assert not main({lines[-1]})"
+    )
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONPATH": paths}
+    done = subprocess.run([*launcher, "all.py"], env=environment, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0 and done.stdout.count("Saved in") == 3, done.stderr
+    assert "resuming after step 2" in done.stderr
+    for name in runs:
+        torch.testing.assert_close(weights(name), weights(f"one-{name}"), rtol=0, atol=2e-5)
+        found, expected = (json.loads(Path(run, "run.json").read_text()) for run in (name, f"one-{name}"))
+        assert found["losses"] == pytest.approx(expected["losses"], rel=1e-4) and found["metrics"]
