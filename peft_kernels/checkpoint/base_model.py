@@ -105,7 +105,9 @@ def check(anatomy: Anatomy, base: Mapping[str, Any], weights: bool, noises: Sequ
     shown = {name for name, keys, _ in noising.pretrained(anatomy.model) if any(key in sampled for key in keys)}
     for noise in noising.noises(anatomy.model) if weights and sampled else ():
         if noise not in noises and shown.isdisjoint(noise.stds):  # the samples tell of any other
-            raise CheckpointError(f"wrong base: {origin} without this model's noise; pass check_base=False if that is meant")
+            raise CheckpointError(
+                f"wrong base: {origin} without this model's noise; pass check_base=False if that is meant"
+            )
     lacking = [noise for noise in noises if noise not in noising.noises(anatomy.model)]
     errors = _errors(anatomy.model, base, lacking)
     as_it_is = _errors(anatomy.model, base, ()).values() if lacking else ()

@@ -8,11 +8,15 @@ from peft_kernels.cli import common
 
 
 def add(parser: argparse.ArgumentParser, labelled: bool) -> None:
-    group = parser.add_argument_group("reading files", "CSV, TSV, JSON Lines, JSON, Parquet, xlsx, CoNLL or plain text.")
+    group = parser.add_argument_group(
+        "reading files", "CSV, TSV, JSON Lines, JSON, Parquet, xlsx, CoNLL or plain text."
+    )
     group.add_argument("--text", metavar="COLUMN", help="default: text, or tokens")
     group.add_argument("--pair", metavar="COLUMN", help="a second text")
     if labelled:
-        group.add_argument("--label", metavar="COLUMN", help="classes, tags or the text to write; default: label, or tags")
+        group.add_argument(
+            "--label", metavar="COLUMN", help="classes, tags or the text to write; default: label, or tags"
+        )
     group.add_argument("--columns", type=lambda text: text.split(","), metavar="A,B", help="for a file with no header")
     for name in ("encoding", "separator", "sheet"):
         group.add_argument(f"--{name}", help="default: told from the file")

@@ -11,7 +11,9 @@ import torch.distributed as dist
 from peft_kernels.cli import common, data_options
 from peft_kernels.cli.progress import Display
 
-_METHODS = "mam, lora, prefix, prompt, bitfit, parallel, sequential, houlsby, pfeiffer, multi-head, hypergrid, delta, full"
+_METHODS = (
+    "mam, lora, prefix, prompt, bitfit, parallel, sequential, houlsby, pfeiffer, multi-head, hypergrid, delta, full"
+)
 
 
 def register(commands: Any) -> None:
@@ -34,7 +36,13 @@ def register(commands: Any) -> None:
     add("--temperature", type=float, metavar="T", help="of mixing several tasks: 1 is by their sizes; default: 2")
     add("--seed", type=int, metavar="N", help="default: 0")
     add("--noisytune", type=float, nargs="?", const=0.15, metavar="STRENGTH", help="noise the base first; alone: 0.15")
-    add("--vocab", nargs="?", const=True, metavar="PATH", help="add words: with word2vec trained on the texts, with a vector file, or from a folder of the vocab command")
+    add(
+        "--vocab",
+        nargs="?",
+        const=True,
+        metavar="PATH",
+        help="add words: with word2vec trained on the texts, with a vector file, or from a folder of the vocab command",
+    )
     add("--max-new-words", type=common.positive, metavar="N", help="for --vocab")
     add("--save-steps", type=common.positive, metavar="N", help="between checkpoints; default: 100")
     add("--accumulate", type=common.positive, metavar="N", help="take each step in N parts, to save memory")
@@ -55,7 +63,9 @@ def _values(flags: dict[str, Any], settings: Any) -> dict[str, Any]:
     if "epochs" in flags or "max_steps" in flags:
         values = {name: value for name, value in values.items() if name not in ("epochs", "max_steps")}
     if "train" in flags:
-        flags["tasks"] = [{"train": path} | ({"name": name} if name else {}) for name, path in _named(flags.pop("train"))]
+        flags["tasks"] = [
+            {"train": path} | ({"name": name} if name else {}) for name, path in _named(flags.pop("train"))
+        ]
     held, values = _named(flags.pop("eval", [])), values | settings.anchored(flags, Path())
     tasks = values["tasks"] = values.get("tasks") or [{}]
     for name, path in held:

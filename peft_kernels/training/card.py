@@ -30,7 +30,10 @@ def write(folder: Path, spec: Spec, run: dict[str, Any]) -> None:
     facts = [
         ("Data", ", ".join(f"{name} ({rows:,} rows)" for name, rows in zip(files, run["rows"], strict=True))),
         ("Parameters", f"{run['parameters']['trained']:,} of {run['parameters']['all']:,} trained"),
-        ("Steps", f"{run['steps']:,} of {settings['batch_size']} rows, in {run['dtype']}, with seed {settings['seed']}"),
+        (
+            "Steps",
+            f"{run['steps']:,} of {settings['batch_size']} rows, in {run['dtype']}, with seed {settings['seed']}",
+        ),
         ("Optimiser", f"AdamW at {run['learning_rate']:g}, with a linear warm-up and decay"),
         ("Time", f"{run['seconds']:,.0f} s, at {run['tokens'] / run['seconds']:,.0f} tokens a second"),
         *[("NoisyTune", settings["noisytune"])] * bool(settings["noisytune"]),

@@ -211,6 +211,8 @@ CODECS: dict[str, type[Codec]] = {"classification": Classes, "tagging": Tags, "s
 
 def room_to_write(spec: Spec, tokenizer: Any, examples: Sequence[Example]) -> int:
     """For the longest label and a little more. A decoder leaves at least a quarter of its length to the text."""
-    longest = sorted({one.label for one in examples if one.label is not None}, key=lambda text: (len(text), text))[-100:]
+    longest = sorted({one.label for one in examples if one.label is not None}, key=lambda text: (len(text), text))[
+        -100:
+    ]
     needed = max(map(len, tokenizer(longest, verbose=False)["input_ids"])) * 5 // 4 + 4 if longest else 64
     return min(needed, spec.max_length * 3 // 4 if spec.kind == "causal" else spec.max_length)

@@ -89,7 +89,9 @@ class Folder:
 
     def record(self) -> dict[str, Any]:
         if not self.has(RECORD):
-            hint = "its run is unfinished; end it with train --resume" if self.has(CHECKPOINT) else f"it has no {RECORD}"
+            hint = (
+                "its run is unfinished; end it with train --resume" if self.has(CHECKPOINT) else f"it has no {RECORD}"
+            )
             raise CheckpointError(f"{self.path} is no result of peft-kernels train: {hint}")
         return _checked(files.read_json(self.path / RECORD), self.path / RECORD)
 

@@ -79,7 +79,9 @@ class _Steps(hf.TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
         if "loss" in logs:
             if not math.isfinite(logs["loss"]):
-                raise ValueError(f"the loss is {logs['loss']} at step {len(self.loop.losses) + 1}; lower the learning rate")
+                raise ValueError(
+                    f"the loss is {logs['loss']} at step {len(self.loop.losses) + 1}; lower the learning rate"
+                )
             self.loop.losses.append(float(logs["loss"]))
             self.after_step()
 
@@ -115,7 +117,9 @@ class Loop:
     def restore(self, state: dict[str, Tensor], losses: list[float]) -> None:
         for key, parameter in self.trained.items():
             if key not in state or state[key].shape != parameter.shape:
-                raise CheckpointError(f"the checkpoint does not fit the model at {key}; pass --overwrite to start again")
+                raise CheckpointError(
+                    f"the checkpoint does not fit the model at {key}; pass --overwrite to start again"
+                )
             parameter.copy_(shared_out(state[key], parameter))
             if f"{key}/step" in state:
                 moments = {name: shared_out(state[f"{key}/{name}"], parameter) for name in _MOMENTS}

@@ -27,7 +27,9 @@ def of_tags(found: Sequence[list[str]], true: Sequence[list[str]]) -> Scores:
     scores = of_classes(*(list(itertools.chain(*sentences)) for sentences in (found, true)))
     tags = {tag for sentence in (*found, *true) for tag in sentence} - {"O"}
     if tags and all(tag[:2] in ("B-", "I-") for tag in tags):
-        evaluator = Evaluator(*([_begun(own) for own in part] for part in (true, found)), sorted({t[2:] for t in tags}), "list")
+        evaluator = Evaluator(
+            *([_begun(own) for own in part] for part in (true, found)), sorted({t[2:] for t in tags}), "list"
+        )
         scores["entity F1"] = evaluator.evaluate()["overall"]["strict"].f1
     return scores
 
@@ -69,6 +71,8 @@ def evaluate(predictor: Any, task: int, examples: Sequence[Example], path: str |
         tagging, found = predictor.spec.kind == "tagging", [one.prediction for one in predictor(task, examples)]
         scores, known = (of_tags if tagging else of_classes)(found, true), set(codec.labels)
         if unseen := [label for label in (itertools.chain(*true) if tagging else true) if label not in known]:
-            say(f"{path}: labels that training never saw, which count as errors: {len(unseen):,}, such as {unseen[0]!r}")
+            say(
+                f"{path}: labels that training never saw, which count as errors: {len(unseen):,}, such as {unseen[0]!r}"
+            )
     codec.report(path, say)
     return {name: float(value) for name, value in scores.items()}

@@ -46,7 +46,9 @@ class Predictor:
 def _task(spec: Spec, name: str | None) -> int:
     names = [task.name for task in spec.tasks]
     if name not in names and (name is not None or len(names) > 1):
-        raise ValueError(f"--task-name is {name or 'missing'}; the tasks are {', '.join(filter(None, names)) or 'one, unnamed'}")
+        raise ValueError(
+            f"--task-name is {name or 'missing'}; the tasks are {', '.join(filter(None, names)) or 'one, unnamed'}"
+        )
     return 0 if name is None else names.index(name)
 
 
@@ -56,7 +58,9 @@ def _for_writing(spec: Spec, beams: int | None, max_new_tokens: int | None) -> S
     if max_new_tokens is None:
         return spec
     if max_new_tokens > (most := spec.max_length - 2 * (spec.kind == "causal")):
-        raise ValueError(f"max_new_tokens is {max_new_tokens}, and the length that the model was trained for allows {most}")
+        raise ValueError(
+            f"max_new_tokens is {max_new_tokens}, and the length that the model was trained for allows {most}"
+        )
     return dataclasses.replace(spec, max_new_tokens=max_new_tokens)
 
 
@@ -68,7 +72,9 @@ def predict(
     """What `peft-kernels predict` does, for the file `source.train` and the task `source.name`. Returns the rows."""
     out, spec = Path(out), _for_writing(Folder(Path(adapter)).spec(), beams, max_new_tokens)
     if out.exists() and (not overwrite or out.samefile(source.train)):
-        raise FileExistsError(f"{out} " + ("is the input" if overwrite else "exists; name another file, or pass --overwrite"))
+        raise FileExistsError(
+            f"{out} " + ("is the input" if overwrite else "exists; name another file, or pass --overwrite")
+        )
     task = _task(spec, source.name)
     sheet = Sheet(source.train, source, spec.tasks[task].columns).like(spec.tasks[task].columns, labelled=False)
     added = list(Answer._fields if spec.kind == "classification" else Answer._fields[:1])

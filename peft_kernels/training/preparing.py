@@ -56,7 +56,10 @@ class Data:
         config = hf.AutoConfig.from_pretrained(settings.model, trust_remote_code=False)
         generator, kind = _generator(config), settings.task or ("tagging" if sheets[0].has_lists else None)
         if kind in ("seq2seq", "causal") and kind != generator:
-            raise ValueError(f"task is {kind!r}, but {settings.model} " + (f"is a {generator} model" if generator else "writes no text"))
+            raise ValueError(
+                f"task is {kind!r}, but {settings.model} "
+                + (f"is a {generator} model" if generator else "writes no text")
+            )
         for source, sheet in zip(settings.tasks, sheets, strict=True):
             plain = kind == "causal" or (kind is None and generator == "causal" and len(sheet.table.columns) == 1)
             sheet.need(*([] if plain and source.label is None else ["label"]))
@@ -108,7 +111,9 @@ def build_model(settings: Settings, recipe: Recipe, data: Data, dtype: str, say:
     writes = not data.spec.labels
     if writes:
         data.spec.max_new_tokens = max(room_to_write(data.spec, tokenizer, examples) for examples in data.train)
-    model = api.adapt(model, *recipe.methods, fused_loss=writes) if recipe.methods else api.fuse(model, fused_loss=writes)
+    model = (
+        api.adapt(model, *recipe.methods, fused_loss=writes) if recipe.methods else api.fuse(model, fused_loss=writes)
+    )
     return model, tokenizer
 
 
@@ -122,4 +127,6 @@ def build_stream(settings: Settings, data: Data, tokenizer: Any, say: Say) -> St
     epoch = sum(map(len, tasks)) / settings.batch_size
     epochs = settings.epochs or max(_EPOCHS, min(_MOST_EPOCHS, _ENOUGH_STEPS / epoch))
     steps, shifts = settings.max_steps or math.ceil(epochs * epoch), data.spec.kind == "causal"
-    return Stream(tasks, steps, settings.batch_size, settings.temperature, settings.seed, tokenizer.pad_token_id, shifts)
+    return Stream(
+        tasks, steps, settings.batch_size, settings.temperature, settings.seed, tokenizer.pad_token_id, shifts
+    )

@@ -124,7 +124,9 @@ def train(
     if is_first:  # what is scored is what was saved
         predictor = Predictor(folder.path, data.spec, dtype=run["dtype"]) if data.eval else None
         run["metrics"] = {
-            settings.tasks[task].name or "eval": evaluate(predictor, task, examples, settings.tasks[task].eval, watcher.say)
+            settings.tasks[task].name or "eval": evaluate(
+                predictor, task, examples, settings.tasks[task].eval, watcher.say
+            )
             for task, examples in data.eval.items()
         }
         card.write(folder.path, data.spec, run)

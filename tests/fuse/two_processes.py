@@ -89,7 +89,9 @@ def check_noise():
     model = shard(copy.deepcopy(plain := base()), ())
     model(**batch())
     state = pk.noisytune(model).state_dict()
-    torch.testing.assert_close({k: gathered(t) for k, t in state.items()}, pk.noisytune(plain).state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(
+        {k: gathered(t) for k, t in state.items()}, pk.noisytune(plain).state_dict(), rtol=0, atol=0
+    )
 
 
 def main(rendezvous, rank):

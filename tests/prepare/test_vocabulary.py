@@ -361,4 +361,7 @@ def test_noise_reaches_an_expanded_table_under_pefts_trainable_tokens():
 
 def test_punctuation_is_no_new_word_where_tokens_mark_spaces():
     model, old = families.base("t5", vocab_size=32128), hf.AutoTokenizer.from_pretrained("google-t5/t5-small")
-    assert pk.expand_vocab(model, old, corpus=["the fibrosis, (the fibrosis)."] * 5, init="pieces").added == ["fibrosis", "(the"]
+    assert pk.expand_vocab(model, old, corpus=["the fibrosis, (the fibrosis)."] * 5, init="pieces").added == [
+        "fibrosis",
+        "(the",
+    ]

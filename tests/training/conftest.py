@@ -25,7 +25,7 @@ def make_tokenizer(family):
     if family not in ("gpt2", "llama"):
         ends = [("<s>", 0), ("</s>", 2)]
         own.post_processor = tokenizers.processors.TemplateProcessing("<s> $A </s>", "<s> $A </s> $B </s>", ends)
-        named |= {"pad_token": "<pad>", "sep_token": "</s>"}
+        named |= {"bos_token": "<s>", "pad_token": "<pad>", "sep_token": "</s>"}
     return hf.PreTrainedTokenizerFast(tokenizer_object=own, **named)
 
 

@@ -52,7 +52,9 @@ def test_a_death_while_writing_loses_nothing_earlier(owner, model_of, colours, c
     flush, calls = folder.files.flush, []
 
     def die(path):
-        calls.extend([path] * (path.name == {"finish": ".run.json.partial"}.get(owner, ".checkpoint.safetensors.partial")))
+        calls.extend(
+            [path] * (path.name == {"finish": ".run.json.partial"}.get(owner, ".checkpoint.safetensors.partial"))
+        )
         if len(calls) == (1 if owner == "finish" else 2):
             path.write_bytes(b"half")
             raise KeyboardInterrupt
@@ -86,7 +88,14 @@ def test_two_processes_under_ddp_and_fsdp2_end_where_one_does(model_of, write, s
         f"with mock.patch('torch.distributed.destroy_process_group'):\n    assert not any(map(main, {lines[:-1]}))\n"
         f"assert not main({lines[-1]})"
     )
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
     paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONPATH": paths}
     done = subprocess.run([*launcher, "all.py"], env=environment, capture_output=True, text=True, timeout=600)

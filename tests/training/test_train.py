@@ -33,7 +33,9 @@ def predictions(command, file="test.csv", options=""):
 
 @pytest.mark.parametrize("family", ["roberta", "distilbert", "gpt2", "t5"])
 def test_a_classifier_learns_and_predicts_label_names_in_order(family, model_of, colours, command):
-    printed = command(f"train --model {model_of(family)} --method mam --train train.csv --eval test.csv --out run {QUICK}")
+    printed = command(
+        f"train --model {model_of(family)} --method mam --train train.csv --eval test.csv --out run {QUICK}"
+    )
     assert "classification, 96 rows, 3 labels" in printed and "tokens/s" in printed and "accuracy 1," in printed
     assert predictions(command) == [label for _, label in colours]
     assert [row["text"] for row in lines()] == [text for text, _ in colours] and 1 / 3 < lines()[0]["score"] <= 1
@@ -69,8 +71,13 @@ def test_the_result_is_an_ordinary_adapter_and_csv_keeps_formulas_as_text(model_
     ],
 )
 def test_every_method_trains_and_comes_back(method, model_of, colours, command):
-    command(f"train --model {model_of('bert')} --method {method} --train train.csv --eval test.csv --out run --max-steps 3")
-    right = sum(found == label for found, (_, label) in zip(predictions(command, options="--dtype " + record()["dtype"]), colours, strict=True))
+    command(
+        f"train --model {model_of('bert')} --method {method} --train train.csv --eval test.csv --out run --max-steps 3"
+    )
+    right = sum(
+        found == label
+        for found, (_, label) in zip(predictions(command, options="--dtype " + record()["dtype"]), colours, strict=True)
+    )
     assert len(record()["losses"]) == 3 and record()["metrics"]["eval"]["accuracy"] == right / 20
 
 
@@ -94,7 +101,9 @@ def test_tagging_gives_each_word_a_tag_however_long_the_sentence(family, model_o
     texts.append([word for words in texts[:20] for word in words])
     blocks = ("".join(f"{word}\t{tag.get(word, 'O')}\n" for word in words) for words in texts)
     Path("train.conll").write_text("\n".join(blocks))
-    printed = command(f"train --model {model_of(family)} --train train.conll --eval train.conll --out run --max-length 12 {QUICK}")
+    printed = command(
+        f"train --model {model_of(family)} --train train.conll --eval train.conll --out run --max-length 12 {QUICK}"
+    )
     assert "tagging" in printed and "entity F1 1" in printed and "cut short" not in printed
     assert predictions(command, "train.conll") == [[tag.get(word, "O") for word in words] for words in texts]
 
@@ -106,7 +115,9 @@ def test_a_model_learns_to_write(family, kind, model_of, write, command):
     printed = command(f"train --model {model_of(family)} --train train.csv --eval train.csv --out run {options}")
     assert kind in printed and "exact match 1, BLEU 100" in printed
     assert predictions(command, "train.csv", "--beams 2") == [label for _, label in rows]
-    assert "stopped at 2 tokens (--max-new-tokens): 2" in command("predict --adapter run --input train.csv --out o.csv --max-new-tokens 2")
+    assert "stopped at 2 tokens (--max-new-tokens): 2" in command(
+        "predict --adapter run --input train.csv --out o.csv --max-new-tokens 2"
+    )
 
 
 def test_plain_text_trains_a_language_model(model_of, command):
@@ -122,7 +133,9 @@ def test_hypergrid_learns_named_tasks_that_contradict_each_other(family, model_o
     answers = {"one": ["w1", "w2"], "two": ["w2", "w1"]}
     for name, own in answers.items():
         write(f"{name}.csv", "text,answer", zip(["red", "blue"], own, strict=True))
-    tasks = "".join(f'[[tasks]]\nname = "{name}"\ntrain = "../{name}.csv"\neval = "../{name}.csv"\n' for name in answers)
+    tasks = "".join(
+        f'[[tasks]]\nname = "{name}"\ntrain = "../{name}.csv"\neval = "../{name}.csv"\n' for name in answers
+    )
     Path("setup").mkdir()
     Path("setup/run.toml").write_text(
         f'model = "{model_of(family)}"\nmethod = "hypergrid:rows=4,cols=6"\nout = "../run"\nlabel = "answer"\n'
@@ -140,7 +153,9 @@ def test_noise_and_new_words_come_back_for_prediction(model_of, write, command):
     Path("vectors.txt").write_text("".join(f"{word} {i % 5} {i % 3}\n" for i, word in enumerate(words)))
     command(f"vocab --model {model_of('bert')} --vectors vectors.txt --out words")
     for vocab in "vectors.txt", "words":
-        command(f"train --model {model_of('bert')} --train train.csv --out run --noisytune --vocab {vocab} --overwrite {QUICK}")
+        command(
+            f"train --model {model_of('bert')} --train train.csv --out run --noisytune --vocab {vocab} --overwrite {QUICK}"
+        )
         saved = json.loads(Path("run/peft_kernels.json").read_text())
         assert saved["noise"][0]["strength"] == 0.15 and saved["vocabulary"]["words"] == ["abc", "cab"]
         assert predictions(command, "train.csv") == [label for _, label in rows]
@@ -150,7 +165,9 @@ def test_what_is_left_out_or_cut_is_counted(model_of, write, command):
     write("train.csv", "text,label", [("red", "a"), ("", "a"), ("blue", ""), ("w1 " * 60, "b")])
     write("test.csv", "text,label", [("red", "c")])
     printed = command(f"train --model {model_of('bert')} --train train.csv --eval test.csv --out run --max-steps 1")
-    assert "empty text or label: 2; the first is" in printed and "to fit 40 tokens (--max-length of train): 1" in printed
+    assert (
+        "empty text or label: 2; the first is" in printed and "to fit 40 tokens (--max-length of train): 1" in printed
+    )
     assert "labels that training never saw, which count as errors: 1" in printed
 
 
@@ -207,5 +224,7 @@ def test_a_format_1_run_still_resumes_and_predicts(command):
         if name == "unfinished":
             command(f"train --model base --method lora:rank=2 --train train.csv --max-steps 4 --resume --out {name}")
         command(f"predict --adapter {name} --model base --input train.csv --out {name}.jsonl")
-        assert [row["score"] for row in lines(f"{name}.jsonl")] == pytest.approx([row["score"] for row in lines("expected.jsonl")], abs=2e-4)
+        assert [row["score"] for row in lines(f"{name}.jsonl")] == pytest.approx(
+            [row["score"] for row in lines("expected.jsonl")], abs=2e-4
+        )
     assert safetensors.torch.load_file("unfinished/adapter_model.safetensors")
