@@ -1,4 +1,4 @@
-"""The routes and tiles that `peft-kernels tune` found best on a device. docs/backends.md describes the file."""
+"""The routes and tiles that `peft-kernels tune` found best on a device. docs/ops.md describes the file."""
 
 import functools
 import json

@@ -1,4 +1,4 @@
-"""All that knows of transformers and peft: the family table, attention functions, adapting and fusing."""
+"""Work on transformers and peft models: the family table, attention functions, adapting and fusing."""
 
 from peft_kernels.models.budget import for_budget
 from peft_kernels.models.explaining import explain

@@ -1,4 +1,4 @@
-"""Where each family of models keeps its sub-layers. A family is data: adding one touches this file alone."""
+"""Where each family of models keeps its sub-layers. A family is data, with no code of its own."""
 
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any

@@ -134,7 +134,8 @@ def noisytune(
     """
     check_module(model)
     inner, patterns = unwrapped(model), (as_tuple("include", include, str), as_tuple("exclude", exclude, str))
-    noise = Noise(strength, seed, distribution, scale, *(own and tuple(sorted(set(own))) for own in patterns))
+    included, excluded = (own and tuple(sorted(set(own))) for own in patterns)
+    noise = Noise(strength, seed, distribution, scale, included, excluded)
     if noise in noises(inner):
         return model
     for module in filter(is_sharded, model.modules()):

@@ -1,4 +1,4 @@
-"""Co-training one model on several tasks: mixing them, scoring each, and looking at their gates."""
+"""Training. The names here co-train one model on several tasks; `running` and `predicting` serve the commands."""
 
 from peft_kernels.training.gates import plot_gates, task_gates
 from peft_kernels.training.mixing import TaskMixture, mixing_rates

@@ -5,7 +5,7 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
-from peft_kernels import __version__, plots
+from peft_kernels import plots
 from peft_kernels.training.folder import CARD, PLOT
 from peft_kernels.training.spec import Spec
 
@@ -44,7 +44,7 @@ def write(folder: Path, spec: Spec, run: dict[str, Any]) -> None:
     parts = [
         f"---\n{header.to_yaml()}\n---",
         f"# {base}, tuned for {spec.kind}",
-        f"Trained with `{method}` by peft_kernels {__version__}.",
+        f"Trained with `{method}` by peft_kernels.",
         f"```sh\npeft-kernels predict --adapter THIS_FOLDER{named} --input FILE --out predictions.csv\n```",
         "## Scores",
         _table(("Held-out data", "Metric", "Value"), scores) if scores else "No held-out data was given.",

@@ -79,7 +79,7 @@ class Codec(ABC):
 
     def _run(self, model: Any, rows: list[Features], size: int, run: Callable[..., Any], left: bool = False) -> Any:
         """`run(inputs)` gives a result for each row. Rows of similar length go together."""
-        order, results = sorted(range(len(rows)), key=lambda index: len(rows[index]["input_ids"])), {}
+        order, results = sorted(range(len(rows)), key=lambda index: len(rows[index]["input_ids"])), dict[int, Any]()
         for indices in (order[start : start + size] for start in range(0, len(order), size)):
             batch = padded([self._with_task(rows[index]) for index in indices], self.tokenizer.pad_token_id, left)
             results.update(zip(indices, run({k: t.to(model.device) for k, t in batch.items()}), strict=True))
@@ -94,7 +94,7 @@ class Classes(Codec):
     def _inputs(self, examples: Sequence[Example]) -> list[Features]:
         texts = [self._joined(examples)]
         if self.tokenizer.sep_token is not None and any(one.pair is not None for one in examples):
-            texts = [self._joined([one._replace(pair=None) for one in examples]), [one.pair for one in examples]]
+            texts = [self._joined([one._replace(pair=None) for one in examples]), [one.pair or "" for one in examples]]
         rows, cut = self._tokenised(self.spec.max_length, *texts)
         self.cut += sum(cut)
         return rows
@@ -197,7 +197,7 @@ class Continuations(Texts):
         if examples[0].label is None:
             rows, cut = self._tokenised(self.spec.max_length - 1, self._joined(examples))
             self.cut += sum(cut)
-            return [dict.fromkeys(("input_ids", "labels"), [*row["input_ids"], end]) for row in rows]
+            return [{name: [*row["input_ids"], end] for name in ("input_ids", "labels")} for row in rows]
         prompts, cut = self._prompts(examples)
         texts = [one.label for one in examples]
         targets, also = self._tokenised(self.spec.max_new_tokens - 1, texts, add_special_tokens=False)

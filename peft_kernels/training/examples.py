@@ -81,9 +81,8 @@ class Sheet:
         for note in self.table.notes:
             say(note)
         if dropped:
-            say(
-                f"rows left out for an empty text or label: {len(dropped):,}; the first is {self.table.where(dropped[0])}"
-            )
+            first = self.table.where(dropped[0])
+            say(f"rows left out for an empty text or label: {len(dropped):,}; the first is {first}")
         if not examples:
             raise DataError(f"{self.table.path} has no row with a text{' and a label' * bool(self.columns['label'])}")
         return examples

@@ -22,7 +22,9 @@ _MAY_BE_ZERO = ("seed", "noisytune", "weight_decay")
 def _check_fields(value: Any) -> None:
     for field in dataclasses.fields(value):
         found, union = getattr(value, field.name), isinstance(field.type, types.UnionType)
-        kinds = [typing.get_origin(kind) or kind for kind in (typing.get_args(field.type) if union else [field.type])]
+        kinds: list[Any] = [
+            typing.get_origin(kind) or kind for kind in (typing.get_args(field.type) if union else [field.type])
+        ]
         if type(found) not in kinds and not (type(found) is int and float in kinds):
             wanted = " or ".join(kind.__name__ for kind in kinds if kind is not types.NoneType)
             raise ValueError(f"{field.name} is {found!r}; it must be of type {wanted}")
@@ -52,7 +54,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Settings:
-    """docs/commands.md describes each. None leaves the choice to the run."""
+    """`peft-kernels train --help` describes each. None leaves the choice to the run."""
 
     model: str
     tasks: list[Source]

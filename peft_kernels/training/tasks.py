@@ -10,10 +10,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from peft_kernels.models.record import adapted_models
 from peft_kernels.ops.arguments import check_count
+from peft_kernels.ops.linear_cross_entropy.call import IGNORED
 
 Example = tuple[str, str | int]
 Features = dict[str, Any]
-IGNORED = -100  # the label that transformers' losses skip
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,12 @@
 
 import csv
 import json
+import runpy
 import shutil
 from pathlib import Path
 
 import pytest
-import safetensors.torch
+import torch
 import transformers as hf
 from huggingface_hub import ModelCard
 
@@ -115,9 +116,9 @@ def test_a_model_learns_to_write(family, kind, model_of, write, command):
     printed = command(f"train --model {model_of(family)} --train train.csv --eval train.csv --out run {options}")
     assert kind in printed and "exact match 1, BLEU 100" in printed
     assert predictions(command, "train.csv", "--beams 2") == [label for _, label in rows]
-    assert "stopped at 2 tokens (--max-new-tokens): 2" in command(
-        "predict --adapter run --input train.csv --out o.csv --max-new-tokens 2"
-    )
+    room = 2 + (kind == "seq2seq")  # for the shortest label, with its marks
+    printed = command(f"predict --adapter run --input train.csv --out o.csv --max-new-tokens {room}")
+    assert f"stopped at {room} tokens (--max-new-tokens): 2" in printed
 
 
 def test_plain_text_trains_a_language_model(model_of, command):
@@ -151,11 +152,10 @@ def test_noise_and_new_words_come_back_for_prediction(model_of, write, command):
     write("train.csv", "text,label", rows := [("w1 abc", "x"), ("w1 cab", "y")] * 4)
     words = ["abc", "cab", *(f"w{i}" for i in range(20))]
     Path("vectors.txt").write_text("".join(f"{word} {i % 5} {i % 3}\n" for i, word in enumerate(words)))
-    command(f"vocab --model {model_of('bert')} --vectors vectors.txt --out words")
+    base = model_of("bert")
+    command(f"vocab --model {base} --vectors vectors.txt --out words")
     for vocab in "vectors.txt", "words":
-        command(
-            f"train --model {model_of('bert')} --train train.csv --out run --noisytune --vocab {vocab} --overwrite {QUICK}"
-        )
+        command(f"train --model {base} --train train.csv --out run --noisytune --vocab {vocab} --overwrite {QUICK}")
         saved = json.loads(Path("run/peft_kernels.json").read_text())
         assert saved["noise"][0]["strength"] == 0.15 and saved["vocabulary"]["words"] == ["abc", "cab"]
         assert predictions(command, "train.csv") == [label for _, label in rows]
@@ -219,12 +219,33 @@ def test_scores():
 
 def test_a_format_1_run_still_resumes_and_predicts(command):
     shutil.copytree(FIXTURES / "format-1/run", ".", dirs_exist_ok=True)
-    shutil.copytree(FIXTURES / "adapters/bert", "base", dirs_exist_ok=True)
+    assert "resuming after step 4" in command("train --resume --out unfinished")
     for name in "unfinished", "finished":
-        if name == "unfinished":
-            command(f"train --model base --method lora:rank=2 --train train.csv --max-steps 4 --resume --out {name}")
-        command(f"predict --adapter {name} --model base --input train.csv --out {name}.jsonl")
-        assert [row["score"] for row in lines(f"{name}.jsonl")] == pytest.approx(
-            [row["score"] for row in lines("expected.jsonl")], abs=2e-4
-        )
-    assert safetensors.torch.load_file("unfinished/adapter_model.safetensors")
+        command(f"predict --adapter {name} --input train.csv --out {name}.jsonl")
+        assert lines(f"{name}.jsonl") == [pytest.approx(row, abs=2e-4) for row in lines("expected.jsonl")]
+    Path("finished/run.json").write_text(json.dumps(record("finished") | {"format": 2}))
+    assert "newer format 2" in command("predict --adapter finished --input train.csv --out o.csv", 2)
+
+
+def test_weights_that_the_base_lacks_come_back(model_of, colours, command):
+    """A masked language model has no pooler, and each loading makes up another."""
+    hf.AutoModelForMaskedLM.from_pretrained(model_of("bert")).save_pretrained("base")
+    hf.AutoTokenizer.from_pretrained(model_of("bert")).save_pretrained("base")
+    command(f"train --model base --train train.csv --out run {QUICK}")
+    assert predictions(command) == [label for _, label in colours]
+
+
+def test_the_comparison_has_equal_budgets_and_writes_its_table_and_plot(model_of, write, sentences, monkeypatch):
+    script = runpy.run_path(str(Path(__file__).parents[2] / "examples/comparison.py"))
+    with torch.device("meta"):
+        models = [hf.RobertaModel(hf.RobertaConfig()) for _ in script["_at"](8)]
+        for model, entry in zip(models, script["_at"](8), strict=True):
+            record = {
+                "parameters": {"adapter": pk.explain(pk.adapt(model, *recipe_of(entry.method, 1).methods)).adapter}
+            }
+            assert script["kept"](entry, record, model.config) == pytest.approx(2 * 8 * 768 * 12, rel=0.07), entry
+    for name in "train.csv", "test.csv":
+        write(name, "text,category", sentences(8))
+    monkeypatch.setattr("sys.argv", f"_ --data . --out out --model {model_of('roberta')} --filter lora".split())
+    script["main"]()
+    assert Path("out/table.md").read_text().count("| LoRA |") == 2 and Path("out/comparison.svg").stat().st_size
