@@ -53,6 +53,7 @@ test-oldest: export PYTEST_PLUGINS = xdist.plugin
 test-oldest: build $(OLDEST)/installed
 	$(BIN)/python -c 'import transformers as t, triton; assert (t.__version__[:4], triton.__version__[:3]) == ("5.17", "3.6")'
 	$(PYTEST) tests/models tests/checkpoint tests/steps tests/prepare/test_vocabulary.py tests/fuse/test_families.py tests/fuse/test_peft_features.py tests/fuse/test_lifecycle.py \
+		tests/training/test_resuming.py::test_ctrl_c_and_a_resume_end_where_an_unbroken_run_does \
 		tests/test_gpu_code.py -k 'not (32_steps or example or bench or qwen or xlm or mistral or portable or compile or test_gpu_code) or (benchmark_shapes and sm_90 and (padded or single or 32003))'
 	TRITON_INTERPRET=1 $(PYTEST) tests/ops/test_cases.py -k 'bfloat16 and (plain or packed or adapter or route)'
 

@@ -73,7 +73,7 @@ def seconds_a_step(settings: Settings) -> float:
 
 
 def kept(entry: Entry, record: dict[str, Any], config: Any) -> int:
-    """Without the head, which every method trains."""
+    """An adapter's, without the head; or all of the model's."""
     if entry.prefix:
         return 2 * entry.prefix * config.hidden_size * config.num_hidden_layers
     return record["parameters"]["adapter"] or record["parameters"]["all"]
@@ -95,7 +95,7 @@ def plot(rows: list[dict[str, Any]], path: Path) -> None:
         own = [row for row in rows if row["name"] == name]
         label = f"{name}, {' and '.join(format(row['seconds'], '.2f') for row in own)} s a step"
         axes.plot(*([row[key] for row in own] for key in ("parameters", "accuracy")), marker=marker, label=label)
-    axes.set(xscale="log", xlabel="parameters, without the head", ylabel="test accuracy, %")
+    axes.set(xscale="log", xlabel="parameters", ylabel="test accuracy, %")
     figure.legend(loc="outside right center", fontsize=8, frameon=False)
     figure.savefig(path, metadata={"Date": None})
 
@@ -109,7 +109,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=float, default=1.0)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--dtype", choices=("float32", "bfloat16"))
-    parser.add_argument("--filter", default="", metavar="TEXT", help="only the methods that contain TEXT")
+    parser.add_argument("--filter", default="", metavar="TEXT", help="run and report only the methods with TEXT")
     args = parser.parse_args()
     if not (entries := [entry for entry in ENTRIES if args.filter in entry.method]):
         parser.error(f"no method contains {args.filter!r}")
@@ -136,4 +136,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except (OSError, ValueError) as error:
+        raise SystemExit(str(error)) from error

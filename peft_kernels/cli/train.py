@@ -1,7 +1,9 @@
 """`peft-kernels train`: from a labelled file to an adapter."""
 
 import argparse
+import dataclasses
 import os
+import shlex
 import sys
 from pathlib import Path
 from typing import Any
@@ -57,17 +59,13 @@ def _named(texts: list[str]) -> list[tuple[str | None, str]]:
     return [(name, path) for name, path in pairs]
 
 
-def _values(flags: dict[str, Any], settings: Any) -> dict[str, Any]:
-    """The file's settings under the flags'."""
-    values = settings.read_toml(flags.pop("config")) if "config" in flags else {}
-    if "epochs" in flags or "max_steps" in flags:
-        values = {name: value for name, value in values.items() if name not in ("epochs", "max_steps")}
+def _values(values: dict[str, Any], flags: dict[str, Any], settings: Any) -> dict[str, Any]:
+    """Under the flags."""
     if "train" in flags:
-        flags["tasks"] = [
-            {"train": path} | ({"name": name} if name else {}) for name, path in _named(flags.pop("train"))
-        ]
-    held, values = _named(flags.pop("eval", [])), values | settings.anchored(flags, Path())
-    tasks = values["tasks"] = values.get("tasks") or [{}]
+        named = _named(flags.pop("train"))
+        flags["tasks"] = [{"train": path} | ({"name": name} if name else {}) for name, path in named]
+    held, values = _named(flags.pop("eval", [])), settings.overridden(values, settings.anchored(flags, Path()))
+    tasks = values["tasks"]
     for name, path in held:
         own = [task for task in tasks if task.get("name") == name or (name is None and len(tasks) == 1)]
         if len(own) != 1 or [other for other, _ in held].count(name) > 1:
@@ -80,16 +78,23 @@ def run(args: argparse.Namespace) -> int:
     flags, (settings, running) = data_options.given(args), map(data_options.training, ("settings", "running"))
     modes = {name: flags.pop(name) for name in ("resume", "overwrite")}
     with common.as_usage_errors():
-        values = _values(flags, settings)
-        if not isinstance(out := values.pop("out", None), str):
+        values = settings.read_toml(flags.pop("config")) if "config" in flags else {}
+        if not isinstance(out := flags.pop("out", values.pop("out", None)), str):
             raise ValueError("--out is missing")
-        if modes["resume"] and values == {"tasks": [{}]} and (earlier := running.Folder(Path(out)).earlier()):
+        folder = running.Folder(Path(out).expanduser().absolute())
+        if modes["resume"] and not values and "model" not in flags:
+            if (earlier := folder.earlier()) is None:
+                raise ValueError(f"{out} has no checkpoint; give the whole command again")
             values = earlier["settings"]
+        chosen = settings.settings_of(_values(values, flags, settings))
         try:
             with Display() as display:
-                record = running.train(settings.settings_of(values), out, **modes, watcher=display)
+                record = running.train(chosen, folder.path, **modes, watcher=display)
         except KeyboardInterrupt:
-            print(f"To go on from the last checkpoint: peft-kernels train --resume --out {out}", file=sys.stderr)
+            if folder.has(running.CHECKPOINT) and folder.earlier()["settings"] == dataclasses.asdict(chosen):
+                print(f"To go on: peft-kernels train --resume --out {shlex.quote(out)}", file=sys.stderr)
+            else:
+                print("No checkpoint of this run was written yet.", file=sys.stderr)
             raise
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -31,6 +31,7 @@ class Codec(ABC):
     tokenizer: Any
     cut: int = 0
     unfinished: int = 0
+    unwritable: int = 0
 
     @abstractmethod
     def _labelled(self, examples: Sequence[Example]) -> list[Features]: ...
@@ -46,10 +47,15 @@ class Codec(ABC):
 
     def report(self, path: Any, say: Say) -> None:
         if self.cut:
-            say(f"{path}: rows cut short to fit {self.spec.max_length} tokens (--max-length of train): {self.cut:,}")
+            say(f"{path}: rows cut short to fit {self._room()}: {self.cut:,}")
         if self.unfinished:
             say(f"{path}: answers stopped at {self.spec.max_new_tokens} tokens (--max-new-tokens): {self.unfinished:,}")
-        self.cut = self.unfinished = 0
+        if self.unwritable:
+            say(f"{path}: labels with characters that this model's tokenizer cannot write: {self.unwritable:,}")
+        self.cut = self.unfinished = self.unwritable = 0
+
+    def _room(self) -> str:
+        return f"{self.spec.max_length} tokens (--max-length of train)"
 
     @property
     def labels(self) -> list[str]:
@@ -61,18 +67,24 @@ class Codec(ABC):
     def _with_task(self, row: Features) -> Features:
         return row | {"task_ids": self.task} if self.spec.gated else row
 
-    def _joined(self, examples: Sequence[Example], ending: str = "") -> list[str]:
+    def _joined(self, examples: Sequence[Example]) -> list[str]:
         prefix = self.spec.tasks[self.task].prefix
-        return [prefix + one.text + ("" if one.pair is None else f"\n{one.pair}") + ending for one in examples]
+        return [prefix + one.text + ("" if one.pair is None else f"\n{one.pair}") for one in examples]
 
     def _tokenised(self, room: int, *texts: Any, **options: Any) -> tuple[list[Features], list[bool]]:
         """And whether each was cut. A special token's name in a text stays text."""
         options |= {"split_special_tokens": True, "return_attention_mask": False, "verbose": False}
+        options |= {"return_special_tokens_mask": True}
         found = self.tokenizer(*texts, **options)
         cut = [len(ids) > room for ids in found["input_ids"]]
         if any(cut):
             found = self.tokenizer(*texts, truncation=True, max_length=room, **options)
         rows = [dict(zip(found, values, strict=True)) for values in zip(*found.values(), strict=True)]
+        special, unknown = set(self.tokenizer.all_special_ids), self.tokenizer.unk_token_id
+        for row in rows:  # T5's tokenizer has their names as pieces, and finds them all the same
+            pairs = zip(row["input_ids"], row.pop("special_tokens_mask"), strict=True)
+            if unknown is not None:
+                row["input_ids"] = [unknown if token in special and not added else token for token, added in pairs]
         for row in (row for row in rows if not row["input_ids"]):  # a text of characters that the tokenizer drops
             row.update(dict.fromkeys(row, (0,)), input_ids=[self.tokenizer.pad_token_id])
         return rows, cut
@@ -154,9 +166,14 @@ class Texts(Codec):
     def _prompts(self, examples: Sequence[Example]) -> tuple[list[Features], list[bool]]:
         return self._tokenised(self.spec.max_length, self._joined(examples), return_token_type_ids=False)
 
+    def _targets(self, room: int, examples: Sequence[Example], **options: Any) -> tuple[list[Features], list[bool]]:
+        targets, cut = self._tokenised(room, text_target=[one.label for one in examples], **options)
+        self.unwritable += sum(self.tokenizer.unk_token_id in target["input_ids"] for target in targets)
+        return targets, cut
+
     def _labelled(self, examples: Sequence[Example]) -> list[Features]:
         rows, cut = self._prompts(examples)
-        targets, also = self._tokenised(self.spec.max_length, text_target=[one.label for one in examples])
+        targets, also = self._targets(self.spec.max_length, examples)
         self.cut += sum(map(max, cut, also))
         return [row | {"labels": target["input_ids"]} for row, target in zip(rows, targets, strict=True)]
 
@@ -184,12 +201,21 @@ class Continuations(Texts):
 
     continues = True
 
-    def _prompts(self, examples: Sequence[Example]) -> tuple[list[Features], list[bool]]:
+    def _room(self) -> str:
+        return f"{super()._room()}, or to leave the model room for the answer"
+
+    def _fitted(self, examples: Sequence[Example], rooms: Sequence[int]) -> tuple[list[Features], list[bool]]:
         labelled = self.spec.tasks[self.task].columns["label"] is not None
-        room = self.spec.max_length - self.spec.max_new_tokens
-        rows, cut = self._tokenised(room - labelled, self._joined(examples), return_token_type_ids=False)
         ending = self.tokenizer("\n", add_special_tokens=False)["input_ids"][-1:] * labelled
-        return [{"input_ids": row["input_ids"] + ending} for row in rows], cut
+        rows, _ = self._tokenised(self.spec.max_length + 1, self._joined(examples))
+        pairs = [(row["input_ids"], room - len(ending)) for row, room in zip(rows, rooms, strict=True)]
+        return [{"input_ids": ids[:room] + ending} for ids, room in pairs], [len(ids) > room for ids, room in pairs]
+
+    def _prompts(self, examples: Sequence[Example]) -> tuple[list[Features], list[bool]]:
+        room = self.spec.max_length
+        if self.spec.positions is not None:
+            room = min(room, self.spec.positions - self.spec.max_new_tokens)
+        return self._fitted(examples, [room] * len(examples))
 
     def _labelled(self, examples: Sequence[Example]) -> list[Features]:
         if (end := self.tokenizer.eos_token_id) is None:
@@ -198,9 +224,8 @@ class Continuations(Texts):
             rows, cut = self._tokenised(self.spec.max_length - 1, self._joined(examples))
             self.cut += sum(cut)
             return [{name: [*row["input_ids"], end] for name in ("input_ids", "labels")} for row in rows]
-        prompts, cut = self._prompts(examples)
-        texts = [one.label for one in examples]
-        targets, also = self._tokenised(self.spec.max_new_tokens - 1, texts, add_special_tokens=False)
+        targets, also = self._targets(self.spec.max_new_tokens - 1, examples, add_special_tokens=False)
+        prompts, cut = self._fitted(examples, [self.spec.max_length - 1 - len(one["input_ids"]) for one in targets])
         self.cut += sum(map(max, cut, also))
         pairs = ((one["input_ids"], [*other["input_ids"], end]) for one, other in zip(prompts, targets, strict=True))
         return [{"input_ids": ids + answer, "labels": [IGNORED] * len(ids) + answer} for ids, answer in pairs]
@@ -211,8 +236,7 @@ CODECS: dict[str, type[Codec]] = {"classification": Classes, "tagging": Tags, "s
 
 def room_to_write(spec: Spec, tokenizer: Any, examples: Sequence[Example]) -> int:
     """For the longest label and a little more. A decoder leaves at least a quarter of its length to the text."""
-    longest = sorted({one.label for one in examples if one.label is not None}, key=lambda text: (len(text), text))[
-        -100:
-    ]
+    labels = {one.label for one in examples if one.label is not None}
+    longest = sorted(labels, key=lambda text: (len(text), text))[-100:]
     needed = max(map(len, tokenizer(longest, verbose=False)["input_ids"])) * 5 // 4 + 4 if longest else 64
     return min(needed, spec.max_length * 3 // 4 if spec.kind == "causal" else spec.max_length)

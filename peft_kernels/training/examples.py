@@ -1,6 +1,9 @@
 """From a table's rows to examples, and from examples to the kind of task."""
 
+import ast
+import contextlib
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +12,8 @@ from peft_kernels.training.tables import Cell, DataError, Row, Table, open_table
 
 Say = Callable[[str], None]
 _USUAL = {"text": ("text", "tokens"), "pair": ("pair", "text_pair"), "label": ("label", "tags")}
+_ITEM = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d++"""
+_LIST = re.compile(rf"\s*+\[\s*+(?:(?:{_ITEM})\s*+,?\s*+)*+\]\s*+")
 
 
 class Example(NamedTuple):
@@ -31,6 +36,10 @@ class Sheet:
         self.names, self.has_pair = names, source.pair is not None
         self.columns = {role: next(filter(None, map(self.table.find, own)), None) for role, own in names.items()}
         self.need("text", *(["pair"] if source.pair else []))
+        if (label := self.columns["label"]) is not None and label in (self.columns["text"], self.columns["pair"]):
+            if source.label is not None:
+                raise DataError(f"{path}: the column {label!r} cannot be both a text and the label")
+            self.columns["label"] = None
 
     def need(self, *roles: str) -> None:
         for role in (role for role in roles if self.columns[role] is None):
@@ -62,8 +71,11 @@ class Sheet:
 
     @property
     def has_lists(self) -> bool:
+        """Whether its texts are lists of words: by their column's name, or by the first of them."""
         cells = (row.cells.get(str(self.columns["text"])) for row in self.table)
-        return isinstance(next(filter(None, cells), None), list)
+        first = next(filter(None, cells), "")
+        named = self.columns["text"] == self.table.find("tokens") and self.table.find("tags") is not None
+        return named or isinstance(first, list) or bool(_LIST.fullmatch(first))
 
     def _whole(self, tagging: bool, dropped: list[Row]) -> Iterator[Example]:
         for row in self.table:
@@ -89,14 +101,15 @@ class Sheet:
 
 
 def _items(cell: Cell) -> list[str] | None:
-    """In a text cell, they are a JSON list or have spaces between them."""
+    """In a text cell, they have spaces between them, or are a list as JSON, Python or NumPy writes it."""
     if not isinstance(cell, str):
         return cell
-    try:
-        listed = json.loads(cell) if cell.lstrip().startswith("[") else None
-    except (ValueError, RecursionError):
-        listed = None
-    return cell.split() if listed is None else [str(item) for item in listed]
+    if _LIST.fullmatch(cell):
+        with contextlib.suppress(ValueError):
+            return [str(item) for item in json.loads(cell)]
+        with contextlib.suppress(ValueError, SyntaxError):
+            return [str(ast.literal_eval(item)) for item in re.findall(_ITEM, cell)]
+    return cell.split()
 
 
 def infer_kind(tasks: Sequence[Sequence[Example]], generator: str | None) -> str:

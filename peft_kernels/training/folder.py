@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import fcntl
 import json
 import os
 from collections.abc import Iterator
@@ -49,10 +50,30 @@ class Folder:
     def has(self, name: str) -> bool:
         return (self.path / name).exists()
 
-    def check_free(self, resume: bool, overwrite: bool) -> None:
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Against a second run at the same time. The lock ends with the process, however that ends."""
         nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise ValueError(f"cannot write {self.path}: {nearest} is no folder, or is read-only")
+        self.path.mkdir(parents=True, exist_ok=True)
+        handle = os.open(self.path, os.O_RDONLY)
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(handle)
+            raise FileExistsError(f"another run is writing to {self.path}; name another folder") from None
+        except OSError:  # some network file systems lock no folders
+            pass
+        try:
+            yield
+        finally:
+            if nearest != self.path and not any(self.path.iterdir()):
+                self.path.rmdir()
+            os.close(handle)
+
+    def check_free(self, resume: bool, overwrite: bool) -> None:
+        self.earlier()  # a file of that name that is not ours must not pass for a run
         if self.has(CHECKPOINT) and not (resume or overwrite):
             raise FileExistsError(f"{self.path} holds an unfinished run; pass --resume, or --overwrite to start again")
         if self.has(RECORD) and not (resume or overwrite):
@@ -69,7 +90,9 @@ class Folder:
             with safetensors.safe_open(path := self.path / CHECKPOINT, "pt") as file:
                 content = json.loads(file.metadata()["run"])
         except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
-            raise CheckpointError(f"{path} is damaged ({error}); pass --overwrite to start again") from error
+            raise CheckpointError(
+                f"{path} is damaged or was not written by train ({error}); remove it first"
+            ) from error
         return _checked(content, path)
 
     def write_checkpoint(self, run: dict[str, Any], tensors: dict[str, Tensor]) -> None:

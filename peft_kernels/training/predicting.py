@@ -57,10 +57,8 @@ def _for_writing(spec: Spec, beams: int | None, max_new_tokens: int | None) -> S
         raise ValueError(f"beams and max_new_tokens are for a model that writes text, and this one does {spec.kind}")
     if max_new_tokens is None:
         return spec
-    if max_new_tokens > (most := spec.max_length - 2 * (spec.kind == "causal")):
-        raise ValueError(
-            f"max_new_tokens is {max_new_tokens}, and the length that the model was trained for allows {most}"
-        )
+    if spec.positions is not None and max_new_tokens > (most := spec.positions - 2):
+        raise ValueError(f"max_new_tokens is {max_new_tokens}, and the model has room for {most}")
     return dataclasses.replace(spec, max_new_tokens=max_new_tokens)
 
 

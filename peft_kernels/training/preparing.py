@@ -20,6 +20,7 @@ from peft_kernels.training.tables import DataError
 
 _LONGEST, _SHORTEST = 512, 8  # tokens in a row: by default, and at the least
 _EPOCHS, _MOST_EPOCHS, _ENOUGH_STEPS = 3, 30, 300
+_MOST_ROWS = 500_000_000  # their order is held in memory
 
 
 def _generator(config: Any) -> str | None:
@@ -30,19 +31,22 @@ def _generator(config: Any) -> str | None:
     return None if reads_both_ways else "causal"
 
 
-def _max_length(settings: Settings, config: Any, prompt: int) -> int:
+def _lengths(settings: Settings, config: Any, prompt: int) -> tuple[int, int | None]:
+    """Of a row, and the most that the model takes."""
     room = getattr(config, "max_position_embeddings", math.inf) - prompt
     room -= config.pad_token_id + 1 if "roberta" in config.model_type else 0  # it numbers positions from there
     length = settings.max_length or min(room, _LONGEST)
     if not _SHORTEST <= length <= room:
         raise ValueError(f"max_length is {length}; it must be from {_SHORTEST} to the model's room, {room}")
-    return int(length)
+    return int(length), None if room == math.inf else int(room)
 
 
 def _labels(examples: list[Example], kind: str, source: Source) -> list[str]:
     if kind in ("seq2seq", "causal"):
         return []
     labels = sorted({label for one in examples for label in (one.label if kind == "tagging" else [one.label])})
+    if kind == "tagging" and len(examples) > 1 and all(len(one.text) == 1 for one in examples):
+        raise DataError(f"{source.train} has one word in each row; put a sentence in each, or save it as CoNLL")
     if len(labels) < 2:
         raise DataError(f"{source.train} has only the label {labels[0]!r}, and there is nothing to tell it from")
     return labels
@@ -74,11 +78,11 @@ class Data:
             if source.eval is not None:
                 held = Sheet(source.eval, source, sheet.columns).like(sheet.columns, labelled=True)
                 self.eval[index] = held.read(kind == "tagging", say)
-        self.spec = Spec(settings.model, kind, tasks, _max_length(settings, config, recipe.prompt), recipe.gated)
+        self.spec = Spec(settings.model, kind, tasks, *_lengths(settings, config, recipe.prompt), recipe.gated)
 
     def digest(self) -> str:
         """Of what is trained on, whatever the files' form."""
-        digest = hashlib.sha256()
+        digest = hashlib.sha256("\0".join(task.prefix for task in self.spec.tasks).encode())
         for example in (example for examples in self.train for example in examples):
             digest.update(json.dumps(example).encode())
         return digest.hexdigest()
@@ -127,6 +131,8 @@ def build_stream(settings: Settings, data: Data, tokenizer: Any, say: Say) -> St
     epoch = sum(map(len, tasks)) / settings.batch_size
     epochs = settings.epochs or max(_EPOCHS, min(_MOST_EPOCHS, _ENOUGH_STEPS / epoch))
     steps, shifts = settings.max_steps or math.ceil(epochs * epoch), data.spec.kind == "causal"
+    if steps * settings.batch_size > _MOST_ROWS:
+        raise ValueError(f"{steps:,} steps of {settings.batch_size} rows pass the limit of {_MOST_ROWS:,} in a run")
     return Stream(
         tasks, steps, settings.batch_size, settings.temperature, settings.seed, tokenizer.pad_token_id, shifts
     )

@@ -1,5 +1,6 @@
 """`train`: one run, from its settings to a finished folder."""
 
+import contextlib
 import dataclasses
 import os
 import time
@@ -97,25 +98,14 @@ def _steps(settings: Settings, data: Data, run: dict[str, Any], folder: Folder, 
     _wait()
 
 
-def train(
-    settings: Settings,
-    out: str | os.PathLike[str],
-    *,
-    resume: bool = False,
-    overwrite: bool = False,
-    watcher: Watcher | None = None,
-) -> dict[str, Any]:
-    """What `peft-kernels train` does. Returns the run's record, which in the first process has the `metrics`."""
-    if resume and overwrite:
-        raise ValueError("resume and overwrite contradict each other; give one of them")
-    folder, is_first = Folder(Path(out)), os.environ.get("RANK", "0") == "0"
-    watcher = watcher if watcher is not None and is_first else Watcher()
-    folder.check_free(resume, overwrite)
+def _run(settings: Settings, folder: Folder, resume: bool, is_first: bool, watcher: Watcher) -> dict[str, Any]:
     data = Data(settings, recipe_of(settings.method, len(settings.tasks)), watcher.say)
     run: dict[str, Any] = {"settings": dataclasses.asdict(settings), "data": data.digest()}
     if (earlier := folder.earlier() if resume else None) is not None:
         _check_same(earlier, run, folder)
         if not folder.has(CHECKPOINT):
+            if [task["eval"] for task in earlier["settings"]["tasks"]] != [task.eval for task in settings.tasks]:
+                raise ValueError(f"the run in {folder.path} is finished, and was scored on other files; use predict")
             watcher.say(f"the run in {folder.path} is finished already")
             return earlier
     elif resume:
@@ -132,3 +122,24 @@ def train(
         card.write(folder.path, data.spec, run)
         folder.finish(data.spec, run)
     return run
+
+
+def train(
+    settings: Settings,
+    out: str | os.PathLike[str],
+    *,
+    resume: bool = False,
+    overwrite: bool = False,
+    watcher: Watcher | None = None,
+) -> dict[str, Any]:
+    """What `peft-kernels train` does. Returns the run's record, which in the first process has the `metrics`."""
+    if resume and overwrite:
+        raise ValueError("resume and overwrite contradict each other; give one of them")
+    folder, is_first = Folder(Path(out)), os.environ.get("RANK", "0") == "0"
+    watcher = watcher if watcher is not None and is_first else Watcher()
+    for name, path in ("model", settings.model), ("vocab", settings.vocab):
+        if isinstance(path, str) and os.path.realpath(path) == os.path.realpath(out):
+            raise ValueError(f"{out} is the {name} that the run starts from, and would be lost; name another folder")
+    with folder.claimed() if is_first else contextlib.nullcontext():
+        folder.check_free(resume, overwrite)
+        return _run(settings, folder, resume, is_first, watcher)

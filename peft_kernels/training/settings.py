@@ -50,6 +50,8 @@ class Source:
 
     def __post_init__(self) -> None:
         _check_fields(self)
+        if not all(isinstance(name, str) for name in self.columns or ()):
+            raise ValueError(f"columns is {self.columns!r}; it must be a list of names")
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,8 @@ class Settings:
             raise ValueError("epochs and max_steps both set the run's length; give one of them")
         if self.max_new_words is not None and not self.vocab:
             raise ValueError("max_new_words is given without vocab")
+        if len(self.tasks) == 1 and self.temperature != Settings.temperature:
+            raise ValueError("temperature mixes several tasks, and there is only one")
         if self.seed >= 2**32:
             raise ValueError(f"seed is {self.seed}; it must be below 2**32")
         names = [source.name for source in self.tasks]
@@ -138,3 +142,15 @@ def settings_of(values: Mapping[str, Any]) -> Settings:
     if "model" not in values or any("train" not in task for task in tasks):
         raise ValueError(f"{'--train' if 'model' in values else '--model'} is missing")
     return Settings(tasks=[Source(**task) for task in tasks], **values)
+
+
+def overridden(values: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
+    """`flags` hold for every task. If they list `tasks`, each keeps what the one of its name had."""
+    if "epochs" in flags or "max_steps" in flags:
+        values = {name: value for name, value in values.items() if name not in ("epochs", "max_steps")}
+    tasks = values.get("tasks") or [{}]
+    if "tasks" in flags:
+        named, other = {task.get("name"): task for task in tasks}, tasks[0] if len(tasks) == 1 else {}
+        tasks = [named.get(task.get("name"), other) | task for task in flags["tasks"]]
+    shared = {name: value for name, value in flags.items() if name in _OF_SOURCE}
+    return {**values, **flags, "tasks": [task | shared for task in tasks]}

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import safetensors
 import torch
 import transformers as hf
 
@@ -28,6 +29,7 @@ class Spec:
     kind: str
     tasks: list[TaskSpec]
     max_length: int
+    positions: int | None  # the most tokens that the model takes, if it has a limit
     gated: bool  # by HyperGrid, which takes the task's id
     max_new_tokens: int = 0
 
@@ -65,9 +67,14 @@ def load_base(spec: Spec, name: str, tokenizer: Any, dtype: str) -> Any:
         options |= {"id2label": labels, "label2id": {label: index for index, label in labels.items()}}
         options |= {"problem_type": "single_label_classification", "ignore_mismatched_sizes": True}
     try:
-        model = getattr(hf, _MODELS[spec.kind]).from_pretrained(name, **options)
-    except ValueError as error:
+        model, loading = getattr(hf, _MODELS[spec.kind]).from_pretrained(name, output_loading_info=True, **options)
+    except (ValueError, RuntimeError, safetensors.SafetensorError) as error:
         raise ValueError(f"{name} cannot be loaded for the task {spec.kind!r}: {str(error).splitlines()[0]}") from error
+    made_up = [*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])]
+    if labels:  # the head and its pooler train
+        made_up = [key for key in made_up if key.startswith(f"{model.base_model_prefix}.") and ".pooler." not in key]
+    if made_up:
+        raise ValueError(f"{name} lacks {len(made_up)} weights that its config calls for, such as {min(made_up)}")
     if labels or getattr(model.config, "pad_token_id", None) is None:  # a decoder's head finds the last token by it
         model.config.pad_token_id = tokenizer.pad_token_id
     return model

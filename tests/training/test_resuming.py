@@ -34,13 +34,15 @@ def test_ctrl_c_and_a_resume_end_where_an_unbroken_run_does(method, model_of, co
     line = f"train --model {model} --method {method} --train train.csv --max-steps 7 --save-steps 2 --out"
     command(f"{line} unbroken")
     with monkeypatch.context() as patch:
+        break_after(patch, 1)
+        assert "No checkpoint" in command(f"{line} broken", 130)
         break_after(patch, 5)
         assert "--resume" in command(f"{line} broken", 130)
     assert "unfinished run" in command(f"{line} broken", 2)
     assert "unfinished" in command("predict --adapter broken --input test.csv --out o.csv", 2)
     assert "seed is 1, and in" in command(f"{line} broken --resume --seed 1", 2)
     assert "training data is not" in command(f"{line.replace('train.csv', 'test.csv')} broken --resume", 2)
-    assert "resuming after step 4" in command("train --resume --out broken")
+    assert "resuming after step 4" in command("train --resume --out broken --save-steps 3")
     torch.testing.assert_close(weights("broken"), weights("unbroken"), rtol=0, atol=0)
     assert len({str(json.loads(Path(name, "run.json").read_text())["losses"]) for name in ("broken", "unbroken")}) == 1
 

@@ -65,6 +65,7 @@ TEXTS = {
     "swapped.csv": delimited(row[::-1] for row in (HEADER, *ROWS)),
     "clean.tsv": delimited(delimiter="\t"),
     "untidy.tsv": delimited(UNTIDY, delimiter="\t"),
+    "commas.txt": delimited(),
     "excel.txt": delimited(delimiter="\t"),
     "clean.jsonl": json_lines(),
     "untidy.jsonl": json_lines({" Text": text, "LABEL": label} for text, label in ROWS).replace("}\n", "}\n\n"),

@@ -13,6 +13,7 @@ from huggingface_hub import ModelCard
 
 import peft_kernels as pk
 from peft_kernels.training import metrics
+from peft_kernels.training.folder import Folder
 from peft_kernels.training.recipes import recipe_of
 
 QUICK = "--max-steps 60 --learning-rate 0.01 --batch-size 16"
@@ -185,6 +186,9 @@ def test_what_is_left_out_or_cut_is_counted(model_of, write, command):
         ("--max-length 100", "the model's room, 40"),
         ("--batch-size 5 --accumulate 2", "a multiple of 2"),
         ("--fsdp", "torchrun"),
+        ("--temperature 1", "there is only one"),
+        ("--text label --label label", "both a text and the label"),
+        ("--max-steps 100000000000", "pass the limit"),
         ("--learning-rate -1", "must be positive"),
         ("--learning-rate 1e30", "lower the learning rate"),
         ("--config bad.toml", "unknown setting 'epoch'; did you mean epochs?"),
@@ -207,7 +211,29 @@ def test_a_result_is_never_overwritten_unasked(model_of, colours, command):
     assert Path("run/model.safetensors").read_bytes() == before
     command(f"{line} run --overwrite --method full")
     assert not Path("run/peft_kernels.json").exists() and len(predictions(command)) == 20
-    assert "that no run wrote" in command(f"{line} {model_of('bert')} --overwrite", 2)
+    assert "that no run wrote" in command(f"{line} {model_of('gpt2')} --overwrite", 2)
+
+
+def test_what_is_not_ours_or_is_in_use_is_never_replaced(model_of, colours, command):
+    line = "train --train train.csv --max-steps 1 --overwrite"
+    command(f"{line} --model {model_of('bert')} --method full --out run")
+    before = Path("run/model.safetensors").read_bytes()
+    assert "would be lost" in command(f"{line} --model run --out run/", 2)
+    with Folder(Path("run")).claimed():
+        assert "another run is writing" in command(f"{line} --model {model_of('bert')} --out run", 2)
+    assert "scored on other files" in command("train --resume --out run --eval test.csv", 2)
+    Path("run/run.json").write_text('{"lr": 1}')
+    assert "not written by" in command(f"{line} --model {model_of('bert')} --out run", 2)
+    assert Path("run/model.safetensors").read_bytes() == before
+
+
+def test_a_damaged_base_is_refused(model_of, colours, command):
+    shutil.copytree(model_of("bert"), "base")
+    config = json.loads(Path("base/config.json").read_text())
+    Path("base/config.json").write_text(json.dumps(config | {"intermediate_size": 8}))
+    assert "that its config calls for" in command("train --model base --train train.csv --out run", 2)
+    Path("base/model.safetensors").write_bytes(b"short")
+    assert "base cannot be loaded" in command("train --model base --train train.csv --out run", 2)
 
 
 def test_scores():

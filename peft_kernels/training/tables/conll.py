@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import dropwhile, islice
 
 from peft_kernels.training.tables.table import MAX_ROW, TOO_LONG, Cell, DataError, Row, Table, fold
 from peft_kernels.training.tables.text import TextFile
@@ -24,15 +25,24 @@ def _token_lines(lines: Sequence[str]) -> list[list[str]]:
     return [_fields(line) for line in lines if line.strip() and not line.startswith(("#", "-DOCSTART-"))]
 
 
+def _header(lines: Sequence[str], expected: Sequence[str]) -> list[str]:
+    """The names of the first and the last field, if the first line has them."""
+    fields = _fields(lines[0]) if lines else []
+    names = [fields[0], fields[-1]] if len(fields) > 1 else []
+    return names if len(set(map(fold, names)) & set(map(fold, expected))) == 2 else []
+
+
 def looks_like_conll(file: TextFile, expected: Sequence[str]) -> bool:
-    """For the extensions that other formats have too. No header ends in a tag, so a table is never taken for it."""
+    """For the extensions that other formats have too. Under a header, it also takes gaps and a B- tag to tell."""
     lines = file.head(_HEAD)
-    rows = _token_lines(lines)
+    headed, gaps = bool(_header(lines, expected)), not all(map(str.strip, "\n".join(lines).strip().split("\n")))
+    rows = _token_lines(lines[headed:])
+    if headed and not (gaps and any(row[-1].startswith("B-") for row in rows)):
+        return False
     if not rows:
         return False
     if all(len(row) == 1 for row in rows):
         wanted = set(map(fold, expected))
-        gaps = not all(map(str.strip, "\n".join(lines).strip().split("\n")))
         return "tokens" in wanted and gaps and fold(rows[0][0]) not in wanted
     tags = [row[-1] for row in rows if len(row) == len(rows[0]) > 1 and " " not in row[0]]
     tagged = sum(bool(_SPAN_TAG.fullmatch(tag)) for tag in tags)
@@ -40,8 +50,10 @@ def looks_like_conll(file: TextFile, expected: Sequence[str]) -> bool:
     return "O" in tags and bool(_SPAN_TAG.fullmatch(rows[0][-1])) and tagged >= 0.8 * len(rows)
 
 
-def read_conll(file: TextFile) -> Table:
+def read_conll(file: TextFile, expected: Sequence[str]) -> Table:
     source, lines = file.source, file.head(_HEAD)
+    header = _header(lines, expected)
+    lines = lines[bool(header) :]
     rows = _token_lines(lines) or [_fields(line) for line in lines if line.strip()]
     if not rows:
         raise DataError(f"{source.path} is empty")
@@ -51,7 +63,7 @@ def read_conll(file: TextFile) -> Table:
     spans = all(_SPAN_TAG.fullmatch(row[-1]) for row in rows)
     numbered = width > 2 and len(rows) > 1 and all(re.fullmatch(r"\d+([-.]\d+)?", row[0]) for row in rows)
     token, tag = int(numbered), 3 if numbered and width == _CONLL_U else width - 1
-    columns = ["tokens", "tags"][:width]
+    columns = header or ["tokens", "tags"][:width]
 
     def is_comment(line: str, fields: list[str]) -> bool:
         if not line.startswith("#"):
@@ -70,7 +82,7 @@ def read_conll(file: TextFile) -> Table:
 
     def read(counts: Counter[str]) -> Iterator[Row]:
         start, size, words = 0, 0, list[list[str]]()
-        for number, line in file:
+        for number, line in islice(dropwhile(lambda pair: not pair[1].strip(), file), bool(header), None):
             fields = _fields(line)
             if not fields or fields[0] == "-DOCSTART-":
                 counts["-DOCSTART- lines skipped"] += bool(fields)

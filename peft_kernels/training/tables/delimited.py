@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import islice
 
 from peft_kernels.training.tables.grid import HEAD, Header, Line, filled, find_header, given_header, head, read_grid
-from peft_kernels.training.tables.table import MAX_ROW, TOO_LONG, DataError, Table
+from peft_kernels.training.tables.table import MAX_ROW, TOO_LONG, DataError, Table, fold
 from peft_kernels.training.tables.text import TextFile
 
 SEPARATORS = ",\t;|"
@@ -131,8 +131,10 @@ def _layout(
 
 
 def has_header(file: TextFile, expected: Sequence[str]) -> bool:
-    """Whether a .txt file is a table, as Excel saves one: an expected name among others, between tabs."""
-    rows = head(_plain_rows(file))
+    """Whether a .txt file is a table: an expected name among others between tabs, or two as in CSV."""
+    rows, wanted = head(_plain_rows(file)), set(map(fold, expected))
+    if rows and len(wanted & set(map(fold, re.split('[,;|"]', rows[0][1][0][:1000])))) > 1:
+        return True
     return bool(rows) and (header := find_header(rows, expected)).matches > 0 and filled(header.names) > 1
 
 

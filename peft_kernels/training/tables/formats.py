@@ -61,10 +61,10 @@ def open_table(
     if suffix in (".json", ".jsonl", ".ndjson"):
         return read_json(file, suffix != ".json", expected)
     if _OPTIONS[suffix] != _DELIMITED:
-        return read_conll(file)
+        return read_conll(file, expected)
     if suffix != ".csv" and columns is None and separator is None:
         if looks_like_conll(file, expected):
-            return read_conll(file)
+            return read_conll(file, expected)
         if suffix == ".txt" and not has_header(file, expected):
             return read_lines(file)
     return read_delimited(file, "," if suffix == ".csv" else "\t", expected, columns, separator)

@@ -53,7 +53,10 @@ def find_header(rows: Sequence[Line], expected: Sequence[str]) -> Header:
 
 def read_grid(source: Source, lines: Callable[[], Iterator[Line]], header: Header, notes: Sequence[str]) -> Table:
     places = {name: place for place, name in enumerate(header.names) if name}
-    check_names([name for name in header.names if name], source.at(header.line))
+    try:
+        check_names([name for name in header.names if name], source.at(header.line))
+    except DataError as error:
+        raise DataError(f"{error}; if this is no header, name the columns with --columns") from error
     width = max(places.values()) + 1
     unnamed = [place for place in range(width) if not header.names[place]]
     folded = [fold(name) for name in header.names[:width]]

@@ -46,6 +46,8 @@ def _text(cell: Any) -> str:
     value = cell.value
     if isinstance(value, str):
         return as_text(_ESCAPE.sub(lambda match: chr(int(match[1], 16)), value))
+    if type(value) is bool:
+        return str(value).upper()  # as in the CSV that Excel saves
     if type(value) is float:
         value = float(f"{value:.15g}")  # the digits that Excel shows
     if type(value) in (int, float) and value % 1 == 0 and re.fullmatch("00+", cell.number_format):
