@@ -76,7 +76,7 @@ def noise(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
 
     for seed, strength in itertools.product(args.seeds or range(5), (0.0, 0.15)):
         torch.manual_seed(seed)
-        model = hf.AutoModelForSequenceClassification.from_pretrained(args.model, num_labels=4)
+        model = hf.AutoModelForSequenceClassification.from_pretrained(args.model, num_labels=4, dtype=args.dtype)
         step = stepper(pk.noisytune(model, strength, seed), steps := args.steps or 168)
         for rows in batches(train, steps, seed):
             step(encode(rows))
@@ -114,7 +114,7 @@ def expanded(args: argparse.Namespace, name: str, seed: int) -> tuple[Any, Any, 
     """The model, and the tokenizers to train and to test with."""
     torch.manual_seed(seed)
     old = hf.AutoTokenizer.from_pretrained(args.model)
-    model = hf.AutoModelForTokenClassification.from_pretrained(args.model, num_labels=len(TAGS))
+    model = hf.AutoModelForTokenClassification.from_pretrained(args.model, num_labels=len(TAGS), dtype=args.dtype)
     if (options := EXPANSIONS[name]) is None:
         return model, old, old
     vectors = word2vec(args.data, args.model, model.config.hidden_size if name == "unaligned" else 100)
@@ -158,6 +158,7 @@ def main() -> None:
     parser.add_argument("part", choices=parts)
     parser.add_argument("--data", type=Path, default=data, required=data is None)
     parser.add_argument("--model", default="google-bert/bert-base-uncased")
+    parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
     parser.add_argument("--steps", type=int, help="default: three epochs of the verses, and half of one of the tagging")
     parser.add_argument("--seeds", type=int, nargs="+", help="default: five for noise, and one for vocabulary")
     parser.add_argument("--expansions", choices=EXPANSIONS, nargs="+", default=list(EXPANSIONS))
