@@ -22,7 +22,6 @@ from matplotlib.figure import Figure
 from peft_kernels.training.running import Watcher, train
 from peft_kernels.training.settings import Settings, Source
 
-SMALL, LARGE = 8, 128  # the rank of one adapter in each layer; every other size gives as many parameters
 TIMED = 10  # steps, after two that warm up
 
 
@@ -32,25 +31,18 @@ class Entry(NamedTuple):
     prefix: int = 0  # the length, if a network makes it; only its output is kept, and counted
 
 
-def _at(size: int) -> list[Entry]:
-    return [
-        Entry("Prefix", f"prefix:length={size}", size),
-        Entry("Multi-head adapter", f"multi-head:rank={size}"),
-        Entry("LoRA", f"lora:rank={size // 2}"),
-        Entry("Sequential adapter", f"sequential:rank={size}"),
-        Entry("Parallel adapter", f"parallel:rank={size}"),
-        Entry("Parallel adapter at attention", f"parallel:rank={size},site=attention"),
-        Entry("MAM", f"mam:prefix_length={(length := min(size // 2, 16))},rank={size - length}"),
-    ]
-
-
 ENTRIES = [
-    Entry("Prompt", "prompt"),
+    Entry("Prompt", "prompt:length=8"),
     Entry("BitFit", "bitfit"),
-    *_at(SMALL),
-    *_at(LARGE),
-    Entry("Parallel adapter, scaled by 4", f"parallel:rank={LARGE},scale=4"),
-    Entry("Parallel adapter, learned scale", f"parallel:rank={LARGE},scale=learned"),
+    Entry("Prefix", "prefix:length=8", 8),
+    Entry("Parallel adapter", "parallel:rank=8"),
+    # These six keep as many parameters as each other, as do the two before them.
+    Entry("Prefix", "prefix:length=128", 128),
+    Entry("Multi-head adapter", "multi-head:rank=128"),
+    Entry("LoRA", "lora:rank=64"),
+    Entry("Sequential adapter", "sequential:rank=128"),
+    Entry("Parallel adapter", "parallel:rank=128"),
+    Entry("MAM", "mam:prefix_length=16,rank=112"),
     Entry("Full fine-tuning", "full"),
 ]
 

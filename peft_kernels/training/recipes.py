@@ -10,6 +10,7 @@ from peft_kernels.methods import HyperGrid, Method, Prompt
 
 FULL = "full"  # no method: every weight trains
 _BACKBONE_RATE, _T5_BACKBONE_RATE = 5e-5, 3e-4
+_REACH = 128  # a step moves the output by about rank × scale; past this, at the usual rate, RoBERTa learns nothing
 _RECIPES: dict[str, tuple[Any, dict[str, Any], float]] = {
     "mam": (methods.MAM, {"prefix_length": 16, "rank": 32, "scale": 2.0, "prefix_hidden": None}, 1e-3),
     "lora": (methods.LoRA, {"rank": 16}, 1e-3),
@@ -70,9 +71,12 @@ def _method(text: Any, tasks: int) -> tuple[Method, float]:
             raise ValueError(f"method {text!r} has {key!r}; its options, as NAME=VALUE, are {', '.join(names)}")
         options[key] = _value(value.strip())
     try:
-        return kind(**options), rate
+        method = kind(**options)
     except (TypeError, ValueError) as error:
         raise ValueError(f"method {text!r}: {error}") from error
+    scale = getattr(method, "scale", 1)
+    reach = (getattr(method, "rank", None) or 1) * (abs(scale) if isinstance(scale, int | float) else 1)
+    return method, rate * _REACH / max(reach, _REACH)
 
 
 def recipe_of(texts: str | Sequence[str], tasks: int) -> Recipe:

@@ -86,6 +86,7 @@ def test_every_method_trains_and_comes_back(method, model_of, colours, command):
 def test_options_reach_the_methods():
     recipe = recipe_of(["lora:rank=4,targets=q+v,scale=1e+1", "ParallelAdapter:scale=learned"], 1)
     assert recipe.methods == [pk.LoRA(4, 10.0, targets=("q", "v")), pk.ParallelAdapter(32, "learned")]
+    assert (recipe.rate, recipe_of("mam:rank=128,scale=4", 1).rate) == (1e-3, 2.5e-4)
 
 
 @pytest.mark.parametrize("family", ["bert", "llama"])
@@ -263,15 +264,16 @@ def test_weights_that_the_base_lacks_come_back(model_of, colours, command):
 
 def test_the_comparison_has_equal_budgets_and_writes_its_table_and_plot(model_of, write, sentences, monkeypatch):
     script = runpy.run_path(str(Path(__file__).parents[2] / "examples/comparison.py"))
-    with torch.device("meta"):
-        models = [hf.RobertaModel(hf.RobertaConfig()) for _ in script["_at"](8)]
-        for model, entry in zip(models, script["_at"](8), strict=True):
-            record = {
-                "parameters": {"adapter": pk.explain(pk.adapt(model, *recipe_of(entry.method, 1).methods)).adapter}
-            }
-            assert script["kept"](entry, record, model.config) == pytest.approx(2 * 8 * 768 * 12, rel=0.07), entry
+    for entry, size in zip(script["ENTRIES"][2:-1], [8] * 2 + [128] * 6, strict=True):
+        with torch.device("meta"):
+            model = pk.adapt(hf.RobertaModel(hf.RobertaConfig()), *recipe_of(entry.method, 1).methods)
+        kept = script["kept"](entry, {"parameters": {"adapter": pk.explain(model).adapter}}, model.config)
+        assert kept == pytest.approx(2 * size * 768 * 12, rel=0.07), entry
     for name in "train.csv", "test.csv":
         write(name, "text,category", sentences(8))
-    monkeypatch.setattr("sys.argv", f"_ --data . --out out --model {model_of('roberta')} --filter lora".split())
+    monkeypatch.setattr("sys.argv", f"_ --data . --out out --model {model_of('roberta')} --filter parallel".split())
     script["main"]()
-    assert Path("out/table.md").read_text().count("| LoRA |") == 2 and Path("out/comparison.svg").stat().st_size
+    assert (
+        Path("out/table.md").read_text().count("| Parallel adapter |") == 2
+        and Path("out/comparison.svg").stat().st_size
+    )
