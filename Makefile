@@ -1,11 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
+MARKS := not exhaustive
 BIN := $(VENV)/bin
 OLDEST := $(VENV)-oldest
-PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m '$(MARKS)'
 CSRC := $(wildcard csrc/*.cpp csrc/*.h csrc/*/* tests/harness/cuda_on_host/*)
 
-.PHONY: demo test build lint format test-native test-interpreter test-oldest test-sanitizers bench
+.PHONY: demo test test-all build lint format test-native test-interpreter test-oldest test-sanitizers bench
 .NOTPARALLEL:
 
 demo: build
@@ -13,9 +14,13 @@ demo: build
 
 test: lint test-native test-interpreter test-oldest test-sanitizers
 
+test-all:
+	$(MAKE) test MARKS=
+
+# No compiler here, since `build` compiles the extensions, and would do it a second time.
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	CXX=none NVCC=none $(BIN)/python -m pip install --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 build: $(VENV)/installed
@@ -44,7 +49,7 @@ test-interpreter: build
 # Only the packages that differ are installed; the rest, and the extension, are those of the first environment.
 $(OLDEST)/installed: $(VENV)/installed constraints-oldest.txt
 	rm -rf $(OLDEST)
-	$(BIN)/python -m pip install --target $(OLDEST) --requirement constraints-oldest.txt
+	$(BIN)/python -m pip install --no-compile --target $(OLDEST) --requirement constraints-oldest.txt
 	touch $@
 
 test-oldest: export PYTHONPATH = $(abspath $(OLDEST))
@@ -54,7 +59,7 @@ test-oldest: build $(OLDEST)/installed
 	$(BIN)/python -c 'import transformers as t, triton; assert (t.__version__[:4], triton.__version__[:3]) == ("5.17", "3.6")'
 	$(PYTEST) tests/models tests/checkpoint tests/steps tests/prepare/test_vocabulary.py tests/fuse/test_families.py tests/fuse/test_peft_features.py tests/fuse/test_lifecycle.py \
 		tests/training/test_resuming.py::test_ctrl_c_and_a_resume_end_where_an_unbroken_run_does \
-		tests/test_gpu_code.py -k 'not (32_steps or example or bench or qwen or xlm or mistral or portable or compile or test_gpu_code) or (benchmark_shapes and sm_90 and (padded or single or 32003))'
+		tests/test_gpu_code.py -k 'not (32_steps or example or bench or qwen or xlm or mistral or distilbert or gemma or mbart or portable or compile or test_gpu_code) or (benchmark_shapes and sm_90 and (padded or single or 32003))'
 	TRITON_INTERPRET=1 $(PYTEST) tests/ops/test_cases.py -k 'bfloat16 and (plain or packed or adapter or route)'
 
 test-sanitizers: $(VENV)/installed

@@ -108,6 +108,7 @@ def test_limits_count_seven_products_and_six():
     assert flops == [7 * 2 * 4 * 12 * 512 * 542 * 64, 6 * 2 * 2048 * 768 * 16]
 
 
+@pytest.mark.exhaustive
 def test_the_gpu_script_runs_from_a_bare_copy(tmp_path):
     """On the CPU, which also takes `bench ops` and the pytest-benchmark suite from end to end."""
     tree = shutil.copytree(ROOT, tmp_path / "tree", ignore=shutil.ignore_patterns(".*", "build", "*.so", "*.egg-info"))

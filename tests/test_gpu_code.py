@@ -1,5 +1,6 @@
 """The code that Triton makes for GPUs that are not here: shared memory, tensor cores, loads and spills."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -46,8 +47,15 @@ SHAPES += [
 ]
 
 
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("problem", SHAPES, ids=name_of)
+def on_targets(problems):
+    """Each meets sm_90, and the other targets take turns. The rest of the pairs are exhaustive."""
+    for problem, turn in zip(problems, itertools.cycle(target for target in TARGETS if target != "sm_90")):
+        for target in TARGETS:
+            marks = () if target in ("sm_90", turn) else pytest.mark.exhaustive
+            yield pytest.param(problem, target, id=f"{name_of(problem)}-{target}", marks=marks)
+
+
+@pytest.mark.parametrize(("problem", "target"), list(on_targets(SHAPES)))
 def test_benchmark_shapes(problem, target):
     kernels = launch(problem, target)
     assert len(kernels) >= 3
@@ -88,7 +96,9 @@ def test_sizes_that_are_no_multiple_of_16_keep_wide_loads(problem):
 
 
 @pytest.mark.parametrize("target", ["sm_89", "gfx942"])
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=name_of)
+@pytest.mark.parametrize(
+    "dtype", [pytest.param(torch.float16, marks=pytest.mark.exhaustive), torch.float32], ids=name_of
+)
 @pytest.mark.parametrize(
     "problem",
     [

@@ -39,7 +39,7 @@ def use(site, code):
     return run(sys.executable, "-c", prelude + code, cwd=site.parent, PYTHONPATH=str(site))
 
 
-@pytest.mark.parametrize("route", ["wheel", "git"])
+@pytest.mark.parametrize("route", ["wheel", pytest.param("git", marks=pytest.mark.exhaustive)])
 def test_installs_with_the_extension(repository, tmp_path, route):
     source, site = f"git+{repository.as_uri()}", tmp_path / "site"
     if route == "wheel":
