@@ -1,4 +1,4 @@
-"""Compares the methods on Banking77 (Casanueva et al. 2020) at two budgets, after He et al. 2022.
+"""Compares the methods on Banking77 (Casanueva et al. 2020) at equal budgets, after He et al. 2022.
 
     python examples/comparison.py --data FOLDER --out OUT
 
@@ -8,6 +8,7 @@ comparison.svg, and keeps every run, so the command goes on where it was stopped
 
 import argparse
 import dataclasses
+import itertools
 import json
 import os
 import statistics
@@ -22,7 +23,7 @@ from matplotlib.figure import Figure
 from peft_kernels.training.running import Watcher, train
 from peft_kernels.training.settings import Settings, Source
 
-TIMED = 10  # steps, after two that warm up
+TIMED = 8  # steps, after two that warm up
 
 
 class Entry(NamedTuple):
@@ -34,9 +35,7 @@ class Entry(NamedTuple):
 ENTRIES = [
     Entry("Prompt", "prompt:length=8"),
     Entry("BitFit", "bitfit"),
-    Entry("Prefix", "prefix:length=8", 8),
-    Entry("Parallel adapter", "parallel:rank=8"),
-    # These six keep as many parameters as each other, as do the two before them.
+    # These six keep as many parameters as each other.
     Entry("Prefix", "prefix:length=128", 128),
     Entry("Multi-head adapter", "multi-head:rank=128"),
     Entry("LoRA", "lora:rank=64"),
@@ -83,10 +82,8 @@ def table(rows: list[dict[str, Any]]) -> str:
 def plot(rows: list[dict[str, Any]], path: Path) -> None:
     figure = Figure(figsize=(9, 4.2), layout="constrained")
     axes = figure.subplots()
-    for name, marker in zip(dict.fromkeys(row["name"] for row in rows), "osD^v<>PX*hp", strict=False):
-        own = [row for row in rows if row["name"] == name]
-        label = f"{name}, {' and '.join(format(row['seconds'], '.2f') for row in own)} s a step"
-        axes.plot(*([row[key] for row in own] for key in ("parameters", "accuracy")), marker=marker, label=label)
+    for row, marker in zip(rows, itertools.cycle("osD^v<>PX")):
+        axes.plot(row["parameters"], row["accuracy"], marker, label=f"{row['name']}, {row['seconds']:.2f} s a step")
     axes.set(xscale="log", xlabel="parameters", ylabel="test accuracy, %")
     figure.legend(loc="outside right center", fontsize=8, frameon=False)
     figure.savefig(path, metadata={"Date": None})

@@ -264,16 +264,16 @@ def test_weights_that_the_base_lacks_come_back(model_of, colours, command):
 
 def test_the_comparison_has_equal_budgets_and_writes_its_table_and_plot(model_of, write, sentences, monkeypatch):
     script = runpy.run_path(str(Path(__file__).parents[2] / "examples/comparison.py"))
-    for entry, size in zip(script["ENTRIES"][2:-1], [8] * 2 + [128] * 6, strict=True):
+    for entry in script["ENTRIES"][2:-1]:
         with torch.device("meta"):
             model = pk.adapt(hf.RobertaModel(hf.RobertaConfig()), *recipe_of(entry.method, 1).methods)
         kept = script["kept"](entry, {"parameters": {"adapter": pk.explain(model).adapter}}, model.config)
-        assert kept == pytest.approx(2 * size * 768 * 12, rel=0.07), entry
+        assert kept == pytest.approx(2 * 128 * 768 * 12, rel=0.01), entry
     for name in "train.csv", "test.csv":
         write(name, "text,category", sentences(8))
     monkeypatch.setattr("sys.argv", f"_ --data . --out out --model {model_of('roberta')} --filter parallel".split())
     script["main"]()
     assert (
-        Path("out/table.md").read_text().count("| Parallel adapter |") == 2
+        Path("out/table.md").read_text().count("| Parallel adapter |") == 1
         and Path("out/comparison.svg").stat().st_size
     )
