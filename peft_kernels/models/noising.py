@@ -20,7 +20,7 @@ from peft_kernels.prepare.noise import Noise, Spread
 
 Model = TypeVar("Model", bound=nn.Module)
 Patterns = str | Iterable[str] | None
-_PEFT_PARTS = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
+_PEFT_PARTS = re.compile(rf"\.({'|'.join(vocabulary.PEFT_WRAPS)})(?=\.)")
 
 
 def unwrapped(model: Any) -> Any:

@@ -19,6 +19,7 @@ from peft_kernels.models.configs import own_configs
 from peft_kernels.models.swapping import own_class
 
 _TRAINED = {"input": "new_rows", "output": "new_rows", "bias": "new_bias"}  # the parameters' names, by role
+PEFT_WRAPS = ("base_layer", "original_module", "token_adapter")  # where peft keeps the module that it wraps
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def trained_rows(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def _under_peft(module: Any) -> Any:
-    inner = (vars(module).get("_modules", {}).get(name) for name in ("base_layer", "original_module", "token_adapter"))
+    inner = (vars(module).get("_modules", {}).get(name) for name in PEFT_WRAPS)
     return next((_under_peft(found) for found in inner if found is not None), module)
 
 

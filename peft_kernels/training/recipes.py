@@ -10,7 +10,7 @@ from peft_kernels.methods import HyperGrid, Method, Prompt
 
 FULL = "full"  # no method: every weight trains
 _BACKBONE_RATE, _T5_BACKBONE_RATE = 5e-5, 3e-4
-_REACH = 128  # a step moves the output by about rank × scale; past this, at the usual rate, RoBERTa learns nothing
+_REACH = 128  # a step moves the output by about rank × scale; at 224 and the usual rate, RoBERTa learnt nothing
 _RECIPES: dict[str, tuple[Any, dict[str, Any], float]] = {
     "mam": (methods.MAM, {"prefix_length": 16, "rank": 32, "scale": 2.0, "prefix_hidden": None}, 1e-3),
     "lora": (methods.LoRA, {"rank": 16}, 1e-3),
