@@ -3,21 +3,26 @@
 #
 #   scripts/gpu.sh RESULTS_FOLDER [PART]...
 #
+# The default part, "first", ends within 450 s on 16 cores. It checks the headline kernels, times whole steps and the ops
+# beside their peers, and runs the op tests, and it appends each result to first.jsonl when it is known. With
+# PEFT_KERNELS_DATA and TEXT_MODEL, a pretrained encoder, it checks steps on real text too.
+#
 # Tests: bfloat16 float16 float32 other models cuda, and check. Benchmarks: prefix_attention low_rank lora_linear
-# hypergrid_linear decode. The default is all of those, after info, and "routes"; "tiles" times candidate tiles, and both
-# leave tuning.json. Each part is stopped before eight minutes, and leaves PART.log and PART.json or .xml. Compiling takes
-# most of the time, and "check" compiles on one core, so run it after "bfloat16". DEVICE=cpu tries the script itself
-# without a GPU. "decode" takes MODEL, or makes a random one. Needed: nvcc, torch, triton, transformers, matplotlib, peft,
-# rich, pybind11, ninja, setuptools, pytest, pytest-xdist and hypothesis.
+# hypergrid_linear decode. "routes" and "tiles" time candidates and leave tuning.json, and "info" describes the machine.
+# Each of these is stopped before eight minutes, and leaves PART.log and PART.json or .xml. "check" compiles on one core,
+# so run it after "bfloat16". "decode" takes MODEL, or makes a random one.
+#
+# DEVICE=cpu tries the script without a GPU. Needed: nvcc, torch, triton, transformers, matplotlib, peft, rich, pybind11,
+# ninja, setuptools, pytest, pytest-xdist and hypothesis.
 set -uo pipefail
 
-[ $# -ge 1 ] || { sed -n '2,11s/^# \?//p' "$0" >&2; exit 2; }
+[ $# -ge 1 ] || { sed -n '2,16s/^# \?//p' "$0" >&2; exit 2; }
 mkdir -p "$1" && results=$(cd "$1" && pwd) || exit 2
 shift
-[ $# -ge 1 ] || set -- info bfloat16 cuda check prefix_attention low_rank lora_linear hypergrid_linear decode routes other models float16 float32
+[ $# -ge 1 ] || set -- first
 cd "$(dirname "$0")/.." || exit 2
 python=${PYTHON:-python3} device=${DEVICE:-cuda}
-export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
+export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 STARTED=$EPOCHSECONDS
 
 if [ "$device" = cuda ]; then
   "$python" -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU")' || exit 2
@@ -42,6 +47,7 @@ t.LlamaForCausalLM(t.LlamaConfig(vocab_size=49152, tie_word_embeddings=True, **s
 run_part() {
   local options=(--device "$device" --json "$results/$part.json")
   case $part in
+    first) "$python" benchmarks/first.py "$results" ;;
     bfloat16 | float32) tests "$part" tests/ops ;;
     float16) tests "float16 and not bfloat16" tests/ops ;;
     other) tests "not float16 and not float32" tests/ops ;;
@@ -63,5 +69,6 @@ for part in "$@"; do
   SECONDS=0
   if run_part 2>&1 | tee "$results/$part.log"; then outcome=passed; else outcome=FAILED status=1; fi
   echo "== $part $outcome in $SECONDS s"
+  STARTED=$EPOCHSECONDS
 done
 exit $status

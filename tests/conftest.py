@@ -79,7 +79,7 @@ def _watch_triton(target, monkeypatch):
     monkeypatch.setattr(KernelInterface, "__getitem__", launch)
 
 
-@pytest.fixture(params=TARGETS)
+@pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.gpu] * (name == "gpu")) for name in TARGETS])
 def target(request, monkeypatch):
     backend = "triton" if request.param in ("interpreter", "gpu") else "cpu"
     target = Target(request.param, backend, torch.device("cuda:0" if request.param == "gpu" else "cpu"))

@@ -31,7 +31,7 @@ class Step:
 
     @property
     def generates(self) -> bool:
-        return self.data == "e2e"
+        return self.method == "lora on all"
 
 
 _BANKING = Step("RoBERTa-base, LoRA, Banking77, 32 rows", ROBERTA, "banking", 32, "lora on q and v", 3)

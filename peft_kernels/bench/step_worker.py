@@ -25,20 +25,20 @@ def _with_adapters(model: Any) -> Any:
     return model
 
 
-def _with_peft(model: Any, generates: bool) -> Any:
+def with_peft(model: Any, generates: bool) -> Any:
     peft = importlib.import_module("peft")
     own = ("CAUSAL_LM", "all-linear", 0.05) if generates else ("SEQ_CLS", ["query", "value"], 0.1)
     options = dict(zip(("task_type", "target_modules", "lora_dropout"), own, strict=True))
     return peft.get_peft_model(model, peft.LoraConfig(r=16, lora_alpha=32, **options))
 
 
-def _with_ours(model: Any, method: str, without: str | None) -> Any:
+def with_ours(model: Any, method: str, without: str | None) -> Any:
     pk, generates = importlib.import_module("peft_kernels"), method == "lora on all"
     options = {"unpad": without != "unpadding", "fused_loss": generates and without != "the fused loss"}
     if method == "mam":
         pk.adapt(model, pk.MAM(prefix_length=16, rank=16, scale=2.0), **options)
     else:
-        model = pk.fuse(_with_peft(model, generates), **options)
+        model = pk.fuse(with_peft(model, generates), **options)
     for module in model.modules():
         if without == "first tokens" and type(getattr(module, "packing_slot", None)) is int:
             module.register_forward_hook(lambda *_: None)  # a stack that is watched gives every token
@@ -54,8 +54,8 @@ def build(model: str, classes: int, method: str, library: str, dtype: str, witho
     own = {"use_cache": False} if generates else {"num_labels": classes}
     built = kind.from_pretrained(model, dtype=getattr(torch, dtype), trust_remote_code=False, **own)
     if library == "ours":
-        return _with_ours(built, method, without).train()
-    built = (_with_adapters(built) if library == "adapters" else _with_peft(built, generates)).train()
+        return with_ours(built, method, without).train()
+    built = (_with_adapters(built) if library == "adapters" else with_peft(built, generates)).train()
     return torch.compile(built, dynamic=True) if compiled else built
 
 

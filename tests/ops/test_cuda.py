@@ -39,7 +39,7 @@ def on_host(tmp_path_factory):
     return module
 
 
-@pytest.fixture(params=["host", *(["gpu"] if torch.cuda.is_available() else [])])
+@pytest.fixture(params=["host", *([pytest.param("gpu", marks=pytest.mark.gpu)] if torch.cuda.is_available() else [])])
 def place(request, monkeypatch):
     """The device, and the names of the kernels that ran."""
     launched, run = [], cuda.run
@@ -100,6 +100,7 @@ def test_a_failed_launch_raises(on_host):
         on_host.hypergrid_linear(7, 0, (native.DTYPE_CODES[torch.float32], *[0] * 5, *[8] * 5))
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("problem", cases.DECODING, ids=name_of)
 def test_on_a_gpu_they_are_captured_in_a_graph(problem):
