@@ -48,7 +48,8 @@ class NinjaBuild(build_ext):
         (self.build_cuda if ext.name.endswith("_cuda") else self.build_cpu)(ext, compiler)
 
     def run_ninja(self, ext: Extension, folder: Path) -> None:
-        subprocess.run([shutil.which("ninja") or Path(ninja.BIN_DIR) / "ninja", "-C", folder], check=True)
+        quiet = [] if self.distribution.verbose else ["--quiet"]  # the compiler's warnings and errors still show
+        subprocess.run([shutil.which("ninja") or Path(ninja.BIN_DIR) / "ninja", *quiet], cwd=folder, check=True)
         target = Path(self.get_ext_fullpath(ext.name))
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy2(folder / "extension.so", target)

@@ -88,7 +88,9 @@ def time_step(step: GpuStep) -> Result:
 def check_text(step: GpuStep) -> Result:
     """Pretrained weights on rows of Banking77."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(TEXT_MODEL, trust_remote_code=False)
-    found, classes = step_cases.examples(replace(step, rows=2) if SMALL else step, Path(os.environ["PEFT_KERNELS_DATA"]), tokenizer, 1)
+    found, classes = step_cases.examples(
+        replace(step, rows=2) if SMALL else step, Path(os.environ["PEFT_KERNELS_DATA"]), tokenizer, 1
+    )
     torch.manual_seed(0)
     base = transformers.AutoModelForSequenceClassification.from_pretrained(
         TEXT_MODEL, num_labels=classes, dtype=_dtype(), trust_remote_code=False

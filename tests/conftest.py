@@ -5,6 +5,7 @@ machine's instruction sets, and Triton on the GPU where there is one.
 """
 
 import os
+import random
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,9 +16,12 @@ from hypothesis.internal.conjecture import providers
 
 import peft_kernels as pk
 from peft_kernels.backends import native, trust
+from peft_kernels.ops import products
 
 collect_ignore = ["checkpoint/saved"]  # its script runs in an environment of its own
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+LANE = os.environ.get("PEFT_KERNELS_LANE", "native")  # the Makefile sets it
+SAMPLES = {"native": None, "interpreter": 2, "oldest": 1, "sanitizers": 12}  # cases of each test that `make test` runs
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -28,6 +32,7 @@ providers._get_local_constants = providers.Constants
 
 os.environ["PEFT_KERNELS_TUNING"] = os.devnull  # what a developer has tuned stays out
 
+LANES = {"gpu": pytest.mark.gpu, "interpreter": pytest.mark.interpreter}  # by target
 if INTERPRETED:
     from harness import interpreter
 
@@ -79,7 +84,7 @@ def _watch_triton(target, monkeypatch):
     monkeypatch.setattr(KernelInterface, "__getitem__", launch)
 
 
-@pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.gpu] * (name == "gpu")) for name in TARGETS])
+@pytest.fixture(params=[pytest.param(name, marks=LANES.get(name, ())) for name in TARGETS])
 def target(request, monkeypatch):
     backend = "triton" if request.param in ("interpreter", "gpu") else "cpu"
     target = Target(request.param, backend, torch.device("cuda:0" if request.param == "gpu" else "cpu"))
@@ -112,6 +117,12 @@ def poisoned_memory(monkeypatch):
 
 
 @pytest.fixture
+def our_products(monkeypatch):
+    monkeypatch.setattr(products, "may_take", lambda dtype: True)
+    monkeypatch.setattr(products, "takes", lambda rows, weight: True)
+
+
+@pytest.fixture
 def threads():
     """`threads(n)` sets torch's thread count for one test."""
     before = torch.get_num_threads()
@@ -119,14 +130,28 @@ def threads():
     torch.set_num_threads(before)
 
 
-def pytest_collection_modifyitems(config, items):
+def _is_for_its_target(item):
     """A test marked `on(...)` is for those targets alone; "cpu" stands for the best instruction set."""
+    marker, name = item.get_closest_marker("on"), getattr(item, "callspec", None) and item.callspec.params.get("target")
+    return marker is None or name in marker.args or ("cpu" in marker.args and name == native.instruction_sets()[0])
 
-    def wanted(item):
-        marker, name = (
-            item.get_closest_marker("on"),
-            getattr(item, "callspec", None) and item.callspec.params.get("target"),
-        )
-        return marker is None or name in marker.args or ("cpu" in marker.args and name == native.instruction_sets()[0])
 
-    items[:] = filter(wanted, items)
+def _leave_to_test_all(items):
+    """`make test` runs a sample of each test's cases on each target, the same ones every time."""
+    groups = {}
+    for item in items:
+        count = SAMPLES[LANE]
+        if marker := item.get_closest_marker("sample"):
+            count = marker.kwargs.get(LANE, min(filter(None, (*marker.args, count)), default=None))
+        if count is not None and not item.get_closest_marker("exhaustive"):
+            key = item.nodeid.partition("[")[0], hasattr(item, "callspec") and item.callspec.params.get("target"), count
+            groups.setdefault(key, []).append(item)
+    for (name, _, count), group in groups.items():
+        for item in random.Random(name).sample(group, max(len(group) - count, 0)):
+            item.add_marker("exhaustive")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    items[:] = filter(_is_for_its_target, items)
+    _leave_to_test_all(items)

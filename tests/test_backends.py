@@ -89,6 +89,7 @@ print(pk.explain(model))
 """
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("missing", "backend", "warnings"),
     [("triton", "  cpu", 0), ("peft_kernels._C", "reference: the C++ extension is missing", 1)],

@@ -38,6 +38,7 @@ def folder(tmp_path, monkeypatch):
     tuning.table.cache_clear()
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize("page", [page for page in PAGES if manual.blocks(page)], ids=lambda page: page.stem)
 def test_the_blocks_run(page, folder, tiny_model):
     text = page.read_text(encoding="utf-8")

@@ -8,11 +8,14 @@ import torch
 
 pytest.importorskip("triton")
 
-from harness.compiler import TARGETS, compiling_for, inspect_code
+import triton
+from harness.compiler import compiling_for, inspect_code
 from harness.judge import name_of
+from harness.tiers import TRITON_KERNELS, quick
 
 from peft_kernels.backends import tiles
 from peft_kernels.bench.cases import GPU
+from peft_kernels.bench.stub_driver import TARGETS
 from peft_kernels.check.problems import Activate, AddNorm, Attention, Gathered, Grid, Lora, LowRank
 
 # Large products must use the architecture's best instruction; a thin one may use an older one.
@@ -27,9 +30,9 @@ THIN = (
 )
 
 
-def launch(problem, target, dtype=torch.bfloat16):
+def launch(problem, target, dtype=torch.bfloat16, fresh=False):
     """The kernels of a training step. Nothing runs, so the values do not matter."""
-    with compiling_for(target) as launched:
+    with compiling_for(target, fresh) as launched:
         inputs = problem.inputs(torch.device("cpu"), dtype)
         outputs = list(problem.run(inputs, "triton").values())
         torch.autograd.backward(outputs, [torch.empty_like(out) for out in outputs])
@@ -47,14 +50,33 @@ SHAPES += [
 ]
 
 
+def named(*words):
+    return [problem for problem in SHAPES if any(name_of(problem).endswith(word) for word in words)]
+
+
+QUICK = named("padded", "32003×1024, rank 30", "rank 102", "→ 4096, rank 16", "768, grid 32×128")
+ON_OLDEST = named("padded", "single", "32003×1024, rank 30", "rank 102", "rank 8, dropout 0.1")
+WITHOUT_A_PRODUCT = [Activate("", width=11008, dropout=0.1), AddNorm("", width=4096, dropout=0.1)]
+OTHERS = [Gathered("", width=4096, out=4096, dropout=0.1), Attention("", size=128, prefix=30, route="vendor")]
+QUICK_TARGETS = quick(["sm_90"], TARGETS)
+
+
 def on_targets(problems):
-    """Each meets sm_90, and the other targets take turns. The rest of the pairs are exhaustive."""
-    for problem, turn in zip(problems, itertools.cycle(target for target in TARGETS if target != "sm_90")):
-        for target in TARGETS:
-            marks = () if target in ("sm_90", turn) else pytest.mark.exhaustive
-            yield pytest.param(problem, target, id=f"{name_of(problem)}-{target}", marks=marks)
+    for problem, target in itertools.product(problems, TARGETS):
+        marks = [] if target == "sm_90" and problem in QUICK else [pytest.mark.exhaustive]
+        marks += [pytest.mark.oldest] * (target == "sm_90" and problem in ON_OLDEST)
+        yield pytest.param(problem, target, id=f"{name_of(problem)}-{target}", marks=marks)
 
 
+def test_the_quick_shapes_meet_every_kernel(monkeypatch):
+    asked = set()
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda *, fn, **_: asked.add(fn.name) or True)
+    for problem in (*QUICK, *WITHOUT_A_PRODUCT, *OTHERS):
+        launch(problem, "sm_90", fresh=True)
+    assert {name.rpartition(".")[2] for name in asked} == TRITON_KERNELS
+
+
+@pytest.mark.sample(oldest=0)
 @pytest.mark.parametrize(("problem", "target"), list(on_targets(SHAPES)))
 def test_benchmark_shapes(problem, target):
     kernels = launch(problem, target)
@@ -68,21 +90,15 @@ def test_benchmark_shapes(problem, target):
             assert code.tensor_cores if kernel.name in THIN else BEST[target] in code.tensor_cores, kernel.name
 
 
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize(
-    "problem", [Activate("", width=11008, dropout=0.1), AddNorm("", width=4096, dropout=0.1)], ids=name_of
-)
+@pytest.mark.parametrize("target", QUICK_TARGETS)
+@pytest.mark.parametrize("problem", WITHOUT_A_PRODUCT, ids=name_of)
 def test_kernels_without_a_product(problem, target):
     codes = [inspect_code(kernel) for kernel in launch(problem, target)]
     assert [(code.spilled, code.wide_loads) for code in codes] == [(0, True)] * 2
 
 
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize(
-    "problem",
-    [Gathered("", width=4096, out=4096, dropout=0.1), Attention("", size=128, prefix=30, route="vendor")],
-    ids=name_of,
-)
+@pytest.mark.parametrize("target", QUICK_TARGETS)
+@pytest.mark.parametrize("problem", OTHERS, ids=name_of)
 def test_the_gathered_kernels_and_the_vendor_routes(problem, target):
     kernels = launch(problem, target)
     assert len(kernels) >= 2
@@ -90,15 +106,15 @@ def test_the_gathered_kernels_and_the_vendor_routes(problem, target):
         assert (code.spilled, code.wide_loads, bool(code.tensor_cores)) == (0, True, True), kernel.name
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("problem", [Attention("40", size=40, prefix=30), LowRank("8", rank=8, width=776)], ids=name_of)
 def test_sizes_that_are_no_multiple_of_16_keep_wide_loads(problem):
     assert all(inspect_code(kernel).wide_loads for kernel in launch(problem, "sm_80"))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("target", ["sm_89", "gfx942"])
-@pytest.mark.parametrize(
-    "dtype", [pytest.param(torch.float16, marks=pytest.mark.exhaustive), torch.float32], ids=name_of
-)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=name_of)
 @pytest.mark.parametrize(
     "problem",
     [
@@ -115,6 +131,7 @@ def test_the_largest_sizes_fit_the_smallest_shared_memory(problem, dtype, target
     assert all(kernel.metadata.shared <= TARGETS[target][1] for kernel in kernels)
 
 
+@pytest.mark.exhaustive
 def test_a_tile_that_does_not_fit_gives_way_to_a_smaller_one(monkeypatch):
     monkeypatch.setattr(tiles, "preferred", lambda *args: tiles.Tile(128, 128, 8, 4, 128))  # 192 KB
     with compiling_for("sm_89") as kernels, torch.no_grad():
@@ -123,6 +140,7 @@ def test_a_tile_that_does_not_fit_gives_way_to_a_smaller_one(monkeypatch):
     assert [(kernel.metadata.num_stages, kernel.metadata.shared <= 99 * 1024) for kernel in kernels] == [(2, True)] * 2
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 def test_every_option_at_once_compiles_to_the_same_four_kernels(target):
     problem = Attention(
@@ -133,6 +151,7 @@ def test_every_option_at_once_compiles_to_the_same_four_kernels(target):
     assert names == ["forward", "query_grad", "key_grad", "prefix_grad"]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("make", "most"),
     [

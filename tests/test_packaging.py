@@ -39,7 +39,8 @@ def use(site, code):
     return run(sys.executable, "-c", prelude + code, cwd=site.parent, PYTHONPATH=str(site))
 
 
-@pytest.mark.parametrize("route", ["wheel", pytest.param("git", marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("route", ["wheel", "git"])
 def test_installs_with_the_extension(repository, tmp_path, route):
     source, site = f"git+{repository.as_uri()}", tmp_path / "site"
     if route == "wheel":
@@ -54,6 +55,7 @@ def test_installs_with_the_extension(repository, tmp_path, route):
     assert " 0 failed" in run(site / "bin" / "peft-kernels", *check, cwd=tmp_path, PYTHONPATH=str(site)).stdout
 
 
+@pytest.mark.exhaustive
 def test_installs_without_a_compiler_and_says_so_at_first_use(repository, tmp_path):
     site = tmp_path / "site"
     run(*PIP_INSTALL, "--target", site, repository, cwd=tmp_path, CXX="no-such-compiler")

@@ -69,6 +69,14 @@ def requested_backend(name: str | None = None) -> str:
 
 
 @functools.cache
+def _capability_fault(device: torch.device) -> str | None:
+    if device.type != "cuda" or torch.version.hip is not None:
+        return None
+    major, minor = torch.cuda.get_device_capability(device)
+    return None if major >= 8 else f"the kernels need compute capability 8.0, and this GPU has {major}.{minor}"
+
+
+@functools.cache
 def _triton_fault(device: torch.device) -> str | None:
     try:
         triton = importlib.import_module("triton")
@@ -76,10 +84,6 @@ def _triton_fault(device: torch.device) -> str | None:
         return f"Triton cannot be imported ({error}); install triton>=3.6"
     if device.type == "cpu" and not triton.knobs.runtime.interpret:
         return "Triton takes CPU tensors only when TRITON_INTERPRET=1 is set before it is imported"
-    if device.type == "cuda" and torch.version.hip is None:
-        major, minor = torch.cuda.get_device_capability(device)
-        if major < 8:
-            return f"Triton needs compute capability 8.0, and this GPU has {major}.{minor}"
     return None
 
 
@@ -92,6 +96,7 @@ def _obstacle(backend: str, device: torch.device, dtype: torch.dtype, limit: str
     if limit is not None:
         return Choice("reference", limit)
     fault = _triton_fault(device) if backend == "triton" else native.fault() if backend == "cpu" else cuda.fault()
+    fault = _capability_fault(device) or fault
     return None if fault is None else Choice("reference", fault, installation_fault=True)
 
 
@@ -138,35 +143,47 @@ def too_small(x: torch.Tensor) -> bool:
 
 
 @functools.cache
-def _warn_once(reason: str, instead: str = "plain PyTorch") -> None:
+def warn_once(reason: str, instead: str = "plain PyTorch") -> None:
     warnings.warn(f"peft_kernels runs {instead}, which is slower: {reason}", FallbackWarning, stacklevel=4)
 
 
 @torch.compiler.assume_constant_result
-def is_trusted(kernel: str, backend: str, device: torch.device, dtype: torch.dtype, named: bool, instead: str) -> bool:
+def is_trusted(
+    kernel: str, backend: str, device: torch.device, dtype: torch.dtype, named: bool, instead: str,
+    variant: trust.Variant = (),
+) -> bool:  # fmt: skip
     """A kernel that fails its first check raises if it was `named`, and else warns once."""
-    if (fault := trust.fault(kernel, backend, device, dtype)) is None:
+    if (fault := trust.fault(kernel, backend, device, dtype, variant)) is None:
         return True
     if named:
         raise BackendError(fault)
-    _warn_once(fault, instead)
+    warn_once(fault, instead)
     return False
 
 
 @torch.compiler.assume_constant_result
 def backend_for(
     requested: str, device: torch.device, dtype: torch.dtype, limit: str | None, op: str | None = None,
-    no_cuda: str | None = cuda.NO_KERNEL,
+    no_cuda: str | None = cuda.NO_KERNEL, variant: trust.Variant = (),
 ) -> str:  # fmt: skip
     """`choose` for a call that is about to run: the first use says what is missing, and checks the kernel of `op`."""
     choice, named = choose(requested, device, dtype, limit, no_cuda), requested != "auto"
     if choice.backend == "cuda" and not is_trusted(str(op), "cuda", device, dtype, named, "the next backend"):
         choice = choose(requested, device, dtype, limit)
     if choice.installation_fault:
-        _warn_once(str(choice.reason))
+        warn_once(str(choice.reason))
     if op is None or choice.backend in ("reference", "cuda"):
         return choice.backend
-    return choice.backend if is_trusted(op, choice.backend, device, dtype, named, "plain PyTorch") else "reference"
+    trusted = is_trusted(op, choice.backend, device, dtype, named, "plain PyTorch", variant)
+    return choice.backend if trusted else "reference"
+
+
+def falls_back(name: str, requested: str, dtype: torch.dtype) -> bool:
+    """Whether `auto` found no kernel for a dtype that has some.
+
+    The call then takes SDPA and PyTorch's own dropout: the reference's take many times the time and the memory.
+    """
+    return name == "reference" and requested == "auto" and dtype in KERNEL_DTYPES
 
 
 def prefers_op(requested: str, device: torch.device, dtype: torch.dtype, limit: str | None) -> bool:

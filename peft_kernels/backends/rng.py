@@ -55,8 +55,10 @@ def keep_mask(seed: Tensor, rate: float, stream: Tensor | int, row: Tensor, col:
 
 
 def dropped(matrix: Tensor, seed: Tensor | None, rate: float, stream: int = 0) -> Tensor:
-    """Dropout of a matrix, in plain PyTorch."""
-    if seed is None or not rate:
+    """Dropout of a matrix, in plain PyTorch. Without a seed, the mask is PyTorch's own."""
+    if not rate:
         return matrix
+    if seed is None:
+        return torch.nn.functional.dropout(matrix, rate)
     row, col = (torch.arange(n, device=matrix.device) for n in matrix.shape)
     return matrix * keep_mask(seed, rate, stream, row[:, None], col) / (1 - rate)

@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+# From Triton 3.10 on, a multiplication and an addition are fused only when asked.
+FP_FUSION = {"enable_fp_fusion": True}
+
 
 class Tile(NamedTuple):
     rows: int
@@ -13,8 +16,8 @@ class Tile(NamedTuple):
 
     @property
     def options(self) -> dict[str, int]:
-        """For a launch. From Triton 3.10 on, a multiplication and an addition are fused only when asked."""
-        return {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
+        """For a launch."""
+        return {"num_warps": self.warps, "num_stages": self.stages, **FP_FUSION}
 
 
 _ANY = 1 << 62

@@ -10,7 +10,7 @@ import triton
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
-from peft_kernels.backends import tiles, tuning
+from peft_kernels.backends import tiles, trust, tuning
 from peft_kernels.backends.tiles import Tile
 
 # Offsets inside a tile are int32, and a tile has at most 512 rows. Every other offset is int64.
@@ -50,7 +50,7 @@ def processors(device: torch.device) -> int:
 
 def precision(dtype: torch.dtype) -> str:
     """`tl.dot`'s input precision, following torch's own setting for float32 products."""
-    allowed = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    allowed = dtype == torch.float32 and trust.allows_tf32()
     return "tf32" if allowed and torch.version.hip is None else "ieee"
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from peft_kernels.check.problems import Attention, Grid, Lora, LowRank, Problem
+from peft_kernels.ops.lora_linear.call import FROZEN_LAYERS
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,7 @@ def _low_rank(rows: int, width: int, rank: int) -> LowRank:
 
 def _lora(rows: int, width: int, outs: tuple[int, ...], rank: int, dropout: float = 0.0) -> Lora:
     name = f"{rows}×{width} → {'+'.join(map(str, outs))}, rank {rank}" + (f", dropout {dropout}" if dropout else "")
-    frozen = tuple(f"{name}{end}" for name in ("weight", "bias") for end in ("", "1", "2"))
-    return Lora(name, rows, width, outs, (rank,) * len(outs), (dropout,) * len(outs), frozen=frozen)
+    return Lora(name, rows, width, outs, (rank,) * len(outs), (dropout,) * len(outs), frozen=FROZEN_LAYERS)
 
 
 def _grid(batch: int, length: int, width: int, out: int, grid: tuple[int, int] = (32, 128)) -> Grid:

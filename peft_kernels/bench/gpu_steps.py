@@ -46,7 +46,7 @@ def training(model: Any, batches: list[Batch], autocast: torch.dtype | None) -> 
 
 @contextlib.contextmanager
 def without_fallback(model: Any) -> Iterator[None]:
-    """Raises if a part of the model runs anything but our kernels, or the attention that `fuse` leaves to the vendor."""
+    """Raises if a part of the model runs anything but our kernels, or the SDPA that `fuse` keeps on a GPU."""
     with warnings.catch_warnings(action="error", category=FallbackWarning):
         yield
     for layer in explain(model).layers:
@@ -82,7 +82,9 @@ def errors(model: Any, batch: Batch, autocast: torch.dtype | None) -> dict[str, 
         loss, gradient = _loss_and_gradient(plain.float(), batch, None)
     report: dict[str, Any] = {
         "loss_error": {name: ((own - loss).abs() / loss).item() for name, (own, _) in found.items()},
-        "gradient_error": {name: ((own - gradient).norm() / gradient.norm()).item() for name, (_, own) in found.items()},
+        "gradient_error": {
+            name: ((own - gradient).norm() / gradient.norm()).item() for name, (_, own) in found.items()
+        },
     }
     rounding = torch.finfo(autocast or model.dtype).eps  # a loss is one number, so plain PyTorch can be lucky in it
     loss_passes = report["loss_error"]["ours"] <= OUTPUT_FACTOR * max(report["loss_error"]["plain"], rounding)

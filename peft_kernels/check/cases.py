@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 
 from peft_kernels.check.problems import Activate, AddNorm, Attention, Gathered, Grid, Lora, Loss, LowRank, Problem
+from peft_kernels.ops.lora_linear.call import FROZEN_LAYERS
 
 _QKV = Lora("q, k and v", outs=(96, 40, 33), ranks=(8, 30, 16), dropouts=(0.1, 0.0, 0.3))
-_WEIGHTS = ("weight", "weight1", "weight2", "bias", "bias1", "bias2")
 
 # A few tiles each, so that Triton's interpreter gets through them too.
 SMALL: tuple[Problem, ...] = (
@@ -72,16 +72,16 @@ SMALL: tuple[Problem, ...] = (
     LowRank("frozen weights", frozen=("down", "up", "down_bias", "up_bias"), residual="x"),
     LowRank("only up learns", frozen=("x", "down", "down_bias"), rank=102),
     Lora("plain", rows=150, width=200, outs=(300,)),
-    Lora("dropout, frozen base", rows=150, width=200, dropouts=(0.1,), frozen=_WEIGHTS),
+    Lora("dropout, frozen base", rows=150, width=200, dropouts=(0.1,), frozen=FROZEN_LAYERS),
     Lora("rank 1, no bias", ranks=(1,), biases=False, dropouts=(0.5,)),
     Lora("rank 102", width=77, outs=(51,), ranks=(102,), dropouts=(0.1,)),
     Lora("rank 1024", rows=20, width=40, outs=(40,), ranks=(1024,)),
     Lora("Conv1D", conv1d=True, dropouts=(0.1,)),
     Lora("a given base", given_base=True, width=77, outs=(51,), dropouts=(0.1,), float32_update=True),
     _QKV,
-    replace(_QKV, name="q, k and v, float32 update", float32_update=True, frozen=_WEIGHTS),
+    replace(_QKV, name="q, k and v, float32 update", float32_update=True, frozen=FROZEN_LAYERS),
     replace(_QKV, name="q, k and v, one row", rows=1, given_base=True),
-    replace(_QKV, name="q, k and v, some frozen", frozen=("x", "down", "up1", "down2", "up2", *_WEIGHTS)),
+    replace(_QKV, name="q, k and v, some frozen", frozen=("x", "down", "up1", "down2", "up2", *FROZEN_LAYERS)),
     Lora("gate and up, ranks far apart", outs=(70, 70), ranks=(130, 16), dropouts=(0.1, 0.1)),
     Lora("single route", rows=150, width=200, outs=(140,), dropouts=(0.1,), route="single"),
     Lora("single route, Conv1D, float32 update", conv1d=True, float32_update=True, route="single"),
@@ -133,7 +133,7 @@ LARGE: tuple[Problem, ...] = (
     Attention("many rows", batch=70, heads=12, queries=20, size=64, prefix=16, mask="right"),
     LowRank("many rows", rows=4099, width=768, activation="gelu", dropout=0.1),
     LowRank("many rows, rank 512", rows=700, width=384, rank=512, activation="gelu", dropout=0.1),
-    replace(_QKV, name="many rows", rows=2051, width=384, outs=(384, 128, 128), frozen=_WEIGHTS),
+    replace(_QKV, name="many rows", rows=2051, width=384, outs=(384, 128, 128), frozen=FROZEN_LAYERS),
     Lora("many rows, single route", rows=1301, width=264, outs=(400,), dropouts=(0.1,), route="single"),
     Grid("long", batch=3, length=715, width=792, out=408, grid=(17, 33)),
     Grid("many sequences", packed=(3, 1, 0, 5, 2) * 20, width=512, out=256, grid=(16, 32)),

@@ -6,6 +6,7 @@ three times. Errors are the largest absolute difference.
 Plain PyTorch can be lucky on a small tensor, so its error counts as at least one rounding of the largest
 value. Float32 has no wider type to sum in, so there the order of a sum shows, and the floor is four
 roundings; with one, PyTorch's own fused attention breaks the rule on several random inputs in a hundred.
+Where TF32 is allowed, the floor is one of its roundings: plain PyTorch may use it or not, as it finds quicker.
 """
 
 from collections.abc import Callable
@@ -14,10 +15,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from peft_kernels.backends import trust
 from peft_kernels.check.problems import Inputs, Problem
 
 OUTPUT_FACTOR, GRADIENT_FACTOR = 2, 3
 SUMMING_ERROR = 4 * torch.finfo(torch.float32).eps
+TF32_ERROR = 2.0**-10
 
 Run = Callable[[Inputs, str], dict[str, Tensor]]
 
@@ -69,6 +72,11 @@ def _in_float64(tensor: Tensor) -> Tensor:
     return tensor.detach().double().requires_grad_(tensor.requires_grad) if tensor.is_floating_point() else tensor
 
 
+def least_error(dtype: torch.dtype, on_gpu: bool) -> float:
+    """Relative to the largest value, under the precision that is in force."""
+    return max(torch.finfo(dtype).eps, TF32_ERROR if on_gpu and trust.allows_tf32() else SUMMING_ERROR)
+
+
 def compare_run(run: Run, inputs: Inputs, backend: str) -> list[Verdict]:
     """Judge every output and gradient of `run` on a backend. The first input gives the dtype."""
     dtype = next(iter(inputs.values())).dtype
@@ -79,7 +87,7 @@ def compare_run(run: Run, inputs: Inputs, backend: str) -> list[Verdict]:
         alike = ours[name].shape == plain[name].shape and ours[name].dtype == plain[name].dtype
         error = _largest(ours[name].double() - truth) if alike else float("inf")
         plain_error = _largest(plain[name].double() - truth)
-        floor = max(torch.finfo(plain[name].dtype).eps, SUMMING_ERROR) * (_largest(truth) or 1.0)
+        floor = least_error(plain[name].dtype, truth.is_cuda or backend == "triton") * (_largest(truth) or 1.0)
         factor = GRADIENT_FACTOR if name.startswith("d_") else OUTPUT_FACTOR
         verdicts.append(Verdict(name, error, plain_error, factor * max(plain_error, floor)))
     return verdicts

@@ -1,16 +1,20 @@
 """The small case with which each GPU kernel is checked at its first use."""
 
+import importlib
 from dataclasses import replace
+from typing import Any
 
 import torch
 
-from peft_kernels.check.compare import compare
+from peft_kernels.backends.trust import Variant
+from peft_kernels.check.compare import compare, evaluate
 from peft_kernels.check.problems import Activate, AddNorm, Attention, Gathered, Grid, Lora, Loss, LowRank, Problem
 
 GROSS = 8  # times the tolerance rule's allowance. This looks for wrong kernels; `peft-kernels check` applies the rule
 
 _ATTENTION = Attention("", heads=4, kv_heads=2, queries=150, size=64, prefix=30, causal=True)
 _LORA = Lora("", rows=150, width=192, outs=(160,), dropouts=(0.1,))
+# For a call whose widths are not known. A variant changes the first, and has no dropout unless it says so.
 _CASES: dict[str, tuple[Problem, ...]] = {
     "prefix_attention": (replace(_ATTENTION, mask="right", dropout=0.1, route="single"),),
     "prefix_attention by the vendor route": (replace(_ATTENTION, route="vendor"),),
@@ -30,8 +34,24 @@ _DECODING: dict[str, Problem] = {
 }
 
 
-def probe(kernel: str, backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
-    for problem in (_DECODING[kernel],) if backend == "cuda" else _CASES[kernel]:
+def _cases(kernel: str, backend: str, variant: Variant) -> tuple[Problem, ...]:
+    if backend == "cuda":
+        return (_DECODING[kernel],)
+    if not variant:
+        return _CASES[kernel]
+    first = _CASES[kernel][0]
+    fields: dict[str, Any] = ({"dropout": 0.0} if hasattr(first, "dropout") else {}) | dict(variant)
+    return (replace(first, **fields),)
+
+
+def probe(kernel: str, backend: str, device: torch.device, dtype: torch.dtype, variant: Variant = ()) -> str | None:
+    problems = _cases(kernel, backend, variant)
+    if backend == "triton":
+        compiling = importlib.import_module("peft_kernels.backends.compiling")  # Triton may be missing elsewhere
+        compiling.in_parallel(
+            lambda: [evaluate(p.run, p.inputs(device, dtype), backend, dtype) for p in problems], device
+        )
+    for problem in problems:
         for verdict in compare(problem, backend, device, dtype):
             if not verdict.share <= GROSS:
                 return f"{verdict.tensor} is off by {verdict.error:.2g}, and {verdict.allowed:.2g} is allowed"

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from peft_kernels.check.compare import GRADIENT_FACTOR, OUTPUT_FACTOR, SUMMING_ERROR, Verdict
+from peft_kernels.check.compare import GRADIENT_FACTOR, OUTPUT_FACTOR, Verdict, least_error
 from peft_kernels.check.subjects import Batch
 from peft_kernels.models import fuse, unfuse, unpadding
 from peft_kernels.models.trimming import can_fuse_loss
@@ -109,10 +109,10 @@ def compare_model(
     progress: Callable[[Sequence[int], str], Iterable[int]] = lambda items, _: items,
 ) -> list[Verdict]:
     """Leaves the model unfused and in float64, so that only one copy of it has to fit."""
-    eps = max(torch.finfo(model.get_base_model().dtype).eps, SUMMING_ERROR)
+    base = model.get_base_model()
+    eps = least_error(base.dtype, base.device.type == "cuda")
     results = {}
     signs: list[Tensor] = []
-    base = model.get_base_model()
     for name, prepare in (("fused", functools.partial(fuse, fused_loss=can_fuse_loss(base))), ("peft", unfuse)):
         step = _step(prepare(model).eval(), batch, signs)
         base.training = can_fuse_loss(base)  # that alone, so the run has the fused loss and still no dropout

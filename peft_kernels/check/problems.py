@@ -166,6 +166,7 @@ class Lora:
     biases: bool = True
     scale: float = 2.0
     given_base: bool = False  # the first projection has no weight
+    quantised: bool = False  # none has
     conv1d: bool = False  # weights are stored as [in, out]
     float32_update: bool = False
     route: str | None = "vendor"  # on the triton backend; the others have one route
@@ -180,8 +181,8 @@ class Lora:
         tensors = {"x": random.normal(self.rows, self.width)}
         update = torch.float32 if self.float32_update else dtype
         for end, out, rank in zip(self.endings, self.outs, self.ranks, strict=True):
-            if self.given_base and not end:
-                tensors["base"] = random.normal(self.rows, out)
+            if self.quantised or (self.given_base and not end):
+                tensors[f"base{end}"] = random.normal(self.rows, out)
             else:
                 weight = random.normal(out, self.width, std=self.width**-0.5)
                 tensors[f"weight{end}"] = weight.T.contiguous().T if self.conv1d else weight

@@ -4,6 +4,8 @@ New files are written into a hidden folder, whose renaming to PENDING is the mom
 checkpoint. They are then moved into place one by one, and a reader takes those that are still pending from there.
 """
 
+import contextlib
+import filecmp
 import json
 import os
 import pickle
@@ -13,9 +15,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import filelock
 import safetensors
 import safetensors.torch
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 CONFIG = "peft_kernels.json"
@@ -24,6 +28,7 @@ PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 ROWS, TOKENIZER = "vocabulary.safetensors", ("tokenizer.json", "tokenizer_config.json")
 _OTHER_WEIGHTS = (f"{WEIGHTS}.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.bin")
 PENDING, _WRITING = ".peft_kernels_pending", ".peft_kernels_writing_"
+_LOCK = ".peft_kernels_lock"
 
 Folder = str | os.PathLike[str]
 Tensors = dict[str, Tensor]
@@ -114,11 +119,26 @@ def _move_pending(folder: Path) -> None:
         pending.rmdir()
 
 
+def _in_turn(folder: Path) -> contextlib.AbstractContextManager[object]:
+    """Any of a job's ranks may save, to one folder or to several.
+
+    A lease needs no `flock`, which a cluster's file system may lack, and it runs out if its holder is killed.
+    """
+    if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
+        return contextlib.nullcontext()
+    return filelock.SoftFileLease(folder / _LOCK)
+
+
 def write(folder: Path, config: Mapping[str, Any], files: Mapping[str, Any]) -> None:
     """`files` holds tensors, JSON or bytes by file name. The folder's other files stay."""
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file; a checkpoint is a folder")
     folder.mkdir(parents=True, exist_ok=True)
+    with _in_turn(folder):
+        _replace(folder, config, files)
+
+
+def _replace(folder: Path, config: Mapping[str, Any], files: Mapping[str, Any]) -> None:
     _move_pending(folder)
     _refuse_foreign(folder)
     for abandoned in folder.glob(f"{_WRITING}*"):
@@ -134,6 +154,8 @@ def write(folder: Path, config: Mapping[str, Any], files: Mapping[str, Any]) -> 
                 safetensors.torch.save_file(content, new / name, {"format": "pt"})
                 shutil.copymode(new / CONFIG, new / name)  # safetensors makes a file for its owner alone
             flush(new / name)
+        if not any(filecmp.cmpfiles(new, folder, [CONFIG, *files], shallow=False)[1:]):
+            return  # another rank has written the same, and may be reading it by now
         flush(new)
         os.replace(new, folder / PENDING)
     flush(folder)

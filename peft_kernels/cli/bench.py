@@ -6,7 +6,7 @@ from typing import Any
 
 from peft_kernels.backends.choice import requested_backend, use_backend
 from peft_kernels.bench import ops, peers
-from peft_kernels.cli import bench_decode, bench_steps, common, model_options
+from peft_kernels.cli import bench_decode, bench_dry_run, bench_steps, common, model_options
 
 
 def register(commands: Any) -> None:
@@ -29,6 +29,7 @@ def register(commands: Any) -> None:
     parser.set_defaults(run=run_model)
     bench_steps.register(subjects)
     bench_decode.register(subjects)
+    bench_dry_run.register(subjects)
 
 
 def _row(result: dict[str, Any]) -> list[str]:

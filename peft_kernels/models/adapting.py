@@ -10,6 +10,7 @@ from peft_kernels.methods import Delta, Method, Prompt, primitives
 from peft_kernels.models import own_heads, roster, vocabulary
 from peft_kernels.models.anatomy import Anatomy
 from peft_kernels.models.changes import HELD
+from peft_kernels.models.dispatching import is_offloaded
 from peft_kernels.models.placing import Addition, Placer, placement
 from peft_kernels.models.record import Record, check_name
 from peft_kernels.models.trimming import Options
@@ -66,6 +67,10 @@ class Plan:
         prompted = self.anatomy.stacks[0].is_causal and any(isinstance(method, Prompt) for method in self.methods)
         if prompted and any(delta.composition != "gated" for delta in prefixes):
             raise ValueError("in a decoder a prompt shares the keys' softmax as a prefix, so no prefix can be ungated")
+        if any(map(is_offloaded, self.anatomy.task_head())):
+            raise ValueError(
+                "the task head is offloaded, so it can neither train nor load; give it a device in device_map"
+            )
         placer = Placer(self.anatomy, blank)
         self.paths = placer.paths
         self.additions = [addition for method in self.methods for addition in placer.additions(method)]

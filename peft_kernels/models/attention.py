@@ -7,6 +7,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, masking_uti
 
 from peft_kernels import ops
 from peft_kernels.backends import choice
+from peft_kernels.models import flattening
 from peft_kernels.models.call_state import KEYWORD, frame
 from peft_kernels.models.mixture import behind_keys
 from peft_kernels.models.record import active
@@ -53,6 +54,11 @@ def fused_attention(
     watch = None if state is None else state.watch
     gate_option: dict[str, Any] = {"return_gate": watch is not None}
     cu_seqlens, cu_seqlens_k = kwargs.get("offsets", (None, None))
+    if state is not None and state.flattened is not None and not getattr(module, "crosses", False):
+        if len(q) == 1 and k.shape[2] == q.shape[2]:
+            cu_seqlens = state.flattened.to(q.device)
+        else:
+            mask = flattening.apart(mask, state.flattened.to(q.device), q, k)
     out: Any = ops.prefix_attention(
         q,
         k,

@@ -28,6 +28,7 @@ _ACTIVATIONS = {  # ReLU is left alone: it is quick, and keeps only its result
 }
 _PLAIN_RMS = ("LlamaRMSNorm", "MistralRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm", "T5LayerNorm")
 _SHIFTED_RMS = ("Gemma2RMSNorm", "Gemma3RMSNorm")  # they scale by 1 + weight
+NORMS_KEEP_DTYPE = ("cpu",)  # on any other device, autocast runs a LayerNorm in float32
 _JOINS = tuple(f"{family}{kind}Output" for family in ("Bert", "Roberta", "XLMRoberta") for kind in ("", "Self"))
 _GATED = tuple(f"{family}MLP" for family in ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma2", "Gemma3"))
 
@@ -71,18 +72,35 @@ class Activation(Block):
 
 class Norm(Block):
     def takes(self: Any, total: Tensor, dropout: float = 0.0) -> bool:
-        """Whether the op gives the module's own dtype for an input like this."""
         weight = self.weight
         if type(weight) not in (nn.Parameter, Tensor) or not _runs_fused(total, dropout, kernel_limit(weight.numel())):
             return False
-        return weight.dtype == total.dtype and (total.itemsize > 2 or autocast_dtype(total.device) is None)
+        return weight.device == total.device and (weight.dtype == torch.float64) == (total.dtype == torch.float64)
 
-    def fused(self: Any, x: Tensor, residual: Tensor | None = None, dropout: float = 0.0) -> Tensor:
+    def _result_dtype(self: Any, dtype: torch.dtype, device: torch.device) -> torch.dtype:
+        """What the module's own `forward` gives for an input of this dtype."""
+        if isinstance(self, nn.LayerNorm):
+            widens = device.type not in NORMS_KEEP_DTYPE and autocast_dtype(device) is not None
+            return torch.promote_types(dtype, torch.float32) if widens else dtype
+        name = own_class(self).__name__
+        if name == "T5LayerNorm":
+            return self.weight.dtype
+        return dtype if name in _SHIFTED_RMS else torch.promote_types(dtype, self.weight.dtype)
+
+    def _add_norm(self: Any, x: Tensor, residual: Tensor | None, dropout: float) -> Tensor:
         if isinstance(self, nn.LayerNorm):
             return ops.add_norm(x, self.weight, self.bias, residual=residual, dropout=dropout, eps=self.eps)
         if own_class(self).__name__ in _PLAIN_RMS:
             return ops.add_norm(x, self.weight, eps=self.variance_epsilon, rms=True)
         return ops.add_norm(x, 1 + self.weight.float(), eps=self.eps, rms=True)
+
+    def fused(self, x: Tensor, residual: Tensor | None = None, dropout: float = 0.0) -> Tensor:
+        """The op's result has the residual's dtype, or else x's."""
+        total = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+        wanted = self._result_dtype(total, x.device)
+        wide = torch.promote_types(total, wanted)
+        x, residual = (x.to(wide), None) if residual is None else (x, residual.to(wide))
+        return self._add_norm(x, residual, dropout).to(wanted)
 
     def forward(self, input: Tensor) -> Tensor:
         return self.fused(input) if self.takes(input) else super().forward(input)

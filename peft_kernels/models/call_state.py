@@ -45,6 +45,11 @@ class CallState(NamedTuple):
     prefix_masks: dict[tuple[str, int], Tensor] | None = (
         None  # by kind and layer, where rows' prefixes differ in length
     )
+    flattened: Tensor | None = None  # the offsets of sequences that share a row, where the mask does not part them
+
+    def to(self, *args: Any, **kwargs: Any) -> "CallState":
+        """A device map would else copy all of it to each layer's device. Its readers move what they need."""
+        return self
 
 
 def remembered(cache: Any, name: str, make: Callable[[], Any]) -> Any:

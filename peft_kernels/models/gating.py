@@ -82,8 +82,8 @@ def refuse_needless_ids(grid: HyperGrid | None, arguments: dict[str, Any]) -> No
         raise ValueError(f"{TASK_IDS} is given, but the model was not adapted with HyperGrid(tasks=...)")
 
 
-def begin(grid: HyperGrid, causal: bool, masked: bool, inserted: int, arguments: dict[str, Any]) -> Gating:
-    """From the arguments of a stack's call, by name. `inserted` counts a prompt's vectors before the first token."""
+def tokens_shape(arguments: dict[str, Any], masked: bool = False) -> tuple[int, int]:
+    """B and S of a stack's call. Images and sound count as one token, or with `masked` as their mask says."""
     mask = arguments.get("attention_mask") if masked else None
     name = next((name for name in (*_TOKENS, *_SIGNALS) if arguments.get(name) is not None), None)
     if name is None:
@@ -91,6 +91,25 @@ def begin(grid: HyperGrid, causal: bool, masked: bool, inserted: int, arguments:
     batch, length = arguments[name].shape[:2]
     if name in _SIGNALS:
         length = 1 if mask is None else mask.shape[-1]
+    return batch, length
+
+
+def _of_flattened(grid: HyperGrid, offsets: Tensor, arguments: dict[str, Any]) -> Gating:
+    ids = None if grid.tasks is None else _checked_ids(arguments.get(TASK_IDS), grid.tasks)
+    if ids is not None and len(ids) == (batch := tokens_shape(arguments)[0]):
+        return Gating(Sequences(), ids)
+    if ids is not None and len(ids) != len(offsets) - 1:
+        raise ValueError(f"{TASK_IDS} has {len(ids)} entries, for {len(offsets) - 1} sequences in {batch} rows")
+    return Gating(Sequences(offsets[:-1].long(), offsets), ids)
+
+
+def begin(
+    grid: HyperGrid, causal: bool, masked: bool, inserted: int, arguments: dict[str, Any], flattened: Tensor | None
+) -> Gating:
+    """From the arguments of a stack's call, by name. `inserted` counts a prompt's vectors before the first token."""
+    if flattened is not None:
+        return _of_flattened(grid, flattened, arguments)
+    mask, (batch, length) = arguments.get("attention_mask") if masked else None, tokens_shape(arguments, masked)
     if grid.tasks is not None:
         ids = _checked_ids(arguments.get(TASK_IDS), grid.tasks)
         packs = causal and not arguments.get("use_cache") and cache_in(arguments) is None  # as transformers' masks do
@@ -101,7 +120,7 @@ def begin(grid: HyperGrid, causal: bool, masked: bool, inserted: int, arguments:
     past = None if kept is None else cache.get_seq_length()
     found = sequences.of_first_tokens(mask, batch, length, causal, past)
     if inserted:
-        rows = torch.arange(batch, device=arguments[name].device) * length
+        rows = torch.arange(batch, device=next(t.device for t in arguments.values() if isinstance(t, Tensor))) * length
         found = found._replace(first=(rows if found.first is None else found.first) + inserted)
     return Gating(
         found, kept=kept, made={} if causal and (kept is None or mask is not None) else None, inserted=inserted
@@ -136,8 +155,7 @@ class GateSlot(NamedTuple):
 def gate_of(network: Any, slot: GateSlot, gating: Gating, layer: Any, x: Tensor, h: Tensor) -> Tensor:
     """[N, rows, cols], for an FFN whose input is x and whose activations are h."""
     if gating.task_ids is not None:
-        x0 = network.task_inputs(gating.task_ids.to(h.device))
-        return network(x0, slot.activations(layer, x0[None].to(x.dtype))[0] if network.reads_activations else None)
+        return network(gating.task_ids.to(h.device), lambda x0: slot.activations(layer, x0[None].to(x.dtype))[0])
     found, kept = gating.sequences, None if gating.kept is None else gating.kept[:, slot.layer].to(h.device)
     if kept is not None and found.begun is None:
         return kept

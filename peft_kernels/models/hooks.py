@@ -11,7 +11,7 @@ from torch import Tensor
 
 from peft_kernels.backends.choice import requested_backend
 from peft_kernels.methods import HyperGrid
-from peft_kernels.models import gating
+from peft_kernels.models import flattening, gating
 from peft_kernels.models.attention import IMPLEMENTATION
 from peft_kernels.models.call_state import (
     KEYWORD,
@@ -46,6 +46,7 @@ class Adaptation:
     attention: str  # the path to one, whose configuration is the stack's
     causal: bool
     masked: bool
+    varlen: bool  # whether the attention that ours replaced finds flattened sequences without a mask
 
 
 def by_name(parameters: tuple[str, ...], args: tuple[Any, ...], kwargs: Keywords) -> Keywords:
@@ -89,6 +90,15 @@ def _behind(prefix: KeysAndValues | None, prompt: KeysAndValues) -> KeysAndValue
     return k, v
 
 
+def _flattened(arguments: Keywords) -> Tensor | None:
+    if not flattening.may_be_flattened(arguments):
+        return None
+    found = flattening.offsets(arguments, *gating.tokens_shape(arguments))
+    if found is not None and (cache := gating.cache_in(arguments)) is not None and cache.get_seq_length() > 0:
+        raise ValueError("the row holds several sequences, which cannot go on from one cache; give each its own row")
+    return found
+
+
 def begin_pass(stack: Any, args: tuple[Any, ...], kwargs: Keywords) -> tuple[Any, Keywords]:
     own: Adaptation = stack.adaptation
     implementation = stack.get_submodule(own.attention).config._attn_implementation
@@ -100,11 +110,12 @@ def begin_pass(stack: Any, args: tuple[Any, ...], kwargs: Keywords) -> tuple[Any
     prepare_replay(stack)
     arguments, gates = by_name(own.parameters, args, kwargs), None
     gating.refuse_needless_ids(own.grid, arguments)
+    flattened = _flattened(arguments) if own.varlen and implementation == IMPLEMENTATION else None
     if own.grid is not None and own.gated:
         if own.causal and arguments.get("use_cache") is None:
             checkpoints = stack.training and getattr(stack, "gradient_checkpointing", False)
             arguments["use_cache"] = stack.config.use_cache and not checkpoints
-        gates = gating.begin(own.grid, own.causal, own.masked, own.inserted, arguments)
+        gates = gating.begin(own.grid, own.causal, own.masked, own.inserted, arguments, flattened)
     cache = gating.cache_in(arguments) if own.causal and own.networks else None
     choice, masks = _choice(stack, arguments), None
     if isinstance(choice, Mixture):
@@ -114,10 +125,12 @@ def begin_pass(stack: Any, args: tuple[Any, ...], kwargs: Keywords) -> tuple[Any
         prefixes = remembered(cache, f"prefixes {choice}", lambda: _prefixes(stack, choice))
     if prompt := kwargs.get(PROMPT_KEYWORD):
         prefixes = {**prefixes, "self": {i: _behind(prefixes["self"].get(i), keys) for i, keys in prompt.items()}}
-    state = CallState(
-        requested_backend(), prefixes, gating=gates, watch=kwargs.get(WATCH_KEYWORD), choice=choice, prefix_masks=masks
-    )
+    state = CallState(requested_backend(), prefixes, None, gates, kwargs.get(WATCH_KEYWORD), choice, masks, flattened)
     rest = {name: value for name, value in kwargs.items() if name not in (PROMPT_KEYWORD, WATCH_KEYWORD, ADAPTER_NAMES)}
+    if flattened is not None and own.causal and arguments.get("attention_mask") is None and len(args) < 2:
+        rest["attention_mask"] = flattened.new_ones(
+            gating.tokens_shape(arguments)
+        )  # or transformers builds a T × T one
     return args, {**rest, KEYWORD: state}
 
 
@@ -193,6 +206,6 @@ def change_result(result: Any, args: tuple[Any, ...], kwargs: Keywords, output: 
 def cast_input(head: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
     """A task head trains in float32 on top of a half-precision base."""
     weight = getattr(head, "weight", None)
-    if not isinstance(weight, Tensor):
+    if not isinstance(weight, Tensor) or not weight.is_floating_point():  # a quantised layer casts for itself
         return args
     return tuple(a.to(weight.dtype) if isinstance(a, Tensor) and a.is_floating_point() else a for a in args)

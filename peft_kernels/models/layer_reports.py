@@ -13,6 +13,7 @@ from peft_kernels.backends import choice
 from peft_kernels.models import linears, peft_lora
 from peft_kernels.models.anatomy import Anatomy, FoundStack, misplaced
 from peft_kernels.models.attention import IMPLEMENTATION
+from peft_kernels.models.dispatching import execution_device
 from peft_kernels.models.families import FAMILIES
 from peft_kernels.models.fusing import attention_obstacle, peft_models, takes_peft_prefix
 from peft_kernels.models.record import Named
@@ -40,6 +41,8 @@ class Layer:
 def _placement(layer: nn.Module) -> tuple[torch.device, torch.dtype]:
     """Where the layer's input will be. A quantised layer is told by its first floating-point parameter."""
     weight = next((p for p in layer.parameters() if p.is_floating_point()), torch.empty(0))
+    if weight.is_meta and (device := execution_device(layer)) is not None:
+        weight = torch.empty(0, dtype=weight.dtype, device=device)
     return weight.device, product_dtype(weight)
 
 
@@ -73,7 +76,8 @@ def of_adapting(anatomy: Anatomy, paths: Paths) -> Iterator[Layer]:
         if host in heads and (implementation := host.config._attn_implementation) != IMPLEMENTATION:
             yield Layer(paths[host], heads[host], "none", f"the attention implementation is {implementation!r}")
         elif host in heads:
-            yield Layer(paths[host], heads[host], *_backend(host, head_size_limit(anatomy.kv_shape(host)[1])))
+            own_code = "sdpa" if _placement(host)[1] in choice.KERNEL_DTYPES else "reference"
+            yield Layer(paths[host], heads[host], *_backend(host, head_size_limit(anatomy.kv_shape(host)[1]), own_code))
         for named in (child for child in host.children() if isinstance(child, Named) and own in child._methods):
             module, method = named[own], str(named._methods[own])
             if isinstance(module, (BiasChange, PromptVectors)):

@@ -17,7 +17,7 @@ from peft_kernels.models.changes import ADAPTED
 from peft_kernels.models.gating import gate_of
 from peft_kernels.models.mixture import Mixture
 from peft_kernels.models.record import active
-from peft_kernels.models.swapping import is_just, is_patched
+from peft_kernels.models.swapping import hook_count, is_just, is_patched
 
 LINEARS = (nn.Linear, Conv1D)
 
@@ -51,10 +51,14 @@ def _gated(linear: Any, h: Tensor) -> Tensor:
     return ops.hypergrid_linear(h, weight_of(linear), _bias(linear), gate, cu_seqlens=offsets, backend=state.backend)
 
 
-def _shared_update(linear: Any) -> Any:
-    """The update, where its weights may be read without calling it: FSDP2 gathers them in a pre-hook."""
+def _shared_update(linear: Any, x: Tensor) -> Any:
+    """The update, where its weights may be read without calling it: FSDP2 and a device map fetch them for a call."""
     update = chosen(linear, "lora") if isinstance(linear, Adapted) and active(linear, "hypergrid") is None else None
-    return None if update is None or update._forward_pre_hooks or update._forward_hooks else update
+    return (
+        None
+        if update is None or hook_count(update) or {linear.weight.device, update.up.device} != {x.device}
+        else update
+    )
 
 
 def _mixed(linear: Any, x: Tensor, y: Tensor) -> Tensor:
@@ -71,10 +75,10 @@ class Adapted(nn.Module):
             return _mixed(self, x, blocks.linear(x, weight_of(self), _bias(self))) if gated is None else gated
         if gated is not None:
             return update(x, base=gated)
-        others = [other for other in siblings.take_waiting(self) if _shared_update(other) is not None]
-        if not others or _shared_update(self) is None:
+        others = [other for other in siblings.take_waiting(self) if _shared_update(other, x) is not None]
+        if not others or _shared_update(self, x) is None:
             return update(x, weight_of(self), _bias(self))
-        projections = [_shared_update(layer).projection(weight_of(layer), _bias(layer)) for layer in (self, *others)]
+        projections = [_shared_update(layer, x).projection(weight_of(layer), _bias(layer)) for layer in (self, *others)]
         result, *theirs = ops.lora_linears(x, projections)
         siblings.leave_results(others, x, theirs)
         return result

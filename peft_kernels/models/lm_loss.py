@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from peft_kernels import ops
 from peft_kernels.models import heads
 from peft_kernels.models.changes import TRIMMED
+from peft_kernels.models.dispatching import is_offloaded
 from peft_kernels.models.hooks import Keywords
 from peft_kernels.models.mixture import ADAPTER_NAMES
 from peft_kernels.models.rows import Packing
@@ -45,7 +46,7 @@ head = _Head()
 
 def is_plain(matrix: Any) -> bool:
     """Whether its weight is all there is to it."""
-    bare = not any(matrix.children()) and not hasattr(matrix, "new_rows")
+    bare = not any(matrix.children()) and not hasattr(matrix, "new_rows") and not is_offloaded(matrix)
     return own_class(matrix) is nn.Linear and bare and matrix.weight.itemsize > 1
 
 

@@ -8,12 +8,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from peft_kernels import ops
+from peft_kernels.models.dispatching import loaded
 from peft_kernels.models.record import BASE, Named
 from peft_kernels.nn.prefix import KeysAndValues
 from peft_kernels.ops.arguments import constant, product_dtype
 from peft_kernels.ops.gathered_low_rank.api import repeated
 
 ADAPTER_NAMES = "adapter_names"
+
+
+def _update_of(module: Any) -> ops.Update:
+    with loaded(module):
+        return module.as_update()
 
 
 class Mixture:
@@ -60,7 +66,7 @@ class Mixture:
         def make() -> ops.Bank | None:
             own = (n in named and getattr(named._methods[n], "after_norm", False) == after_norm for n in self.names)
             modules: list[Any] = [named[name] if has else None for name, has in zip(self.names, own, strict=True)]
-            return ops.Bank([m and m.as_update() for m in modules], dtype) if any(modules) else None
+            return ops.Bank([m and _update_of(m) for m in modules], dtype) if any(modules) else None
 
         def prepare() -> Callable[[Tensor, Tensor], Tensor]:
             if (bank := self.kept(key, make)) is None:
@@ -108,7 +114,8 @@ def behind_keys(
         seen = torch.zeros_like(seen, dtype=mask.dtype).masked_fill(~seen, -torch.inf)
     outer = (len(seen), *mask.shape[1:3])
     mask = torch.cat([seen.expand(*outer, -1), mask.expand(*outer, keys)], dim=3)
-    k, v = (torch.cat(pair, dim=2) for pair in zip(prefix, (k, v), strict=True))
+    dtype = product_dtype(k)  # a CPU's autocast refuses to join tensors in the other half precision
+    k, v = (torch.cat([before.to(dtype), own.to(dtype)], dim=2) for before, own in zip(prefix, (k, v), strict=True))
     return k, v, mask, None if bias is None else F.pad(bias, (seen.shape[3], 0))
 
 

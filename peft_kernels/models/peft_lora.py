@@ -12,8 +12,8 @@ from transformers.pytorch_utils import Conv1D
 
 from peft_kernels import ops
 from peft_kernels.backends import choice
-from peft_kernels.models import siblings
-from peft_kernels.models.swapping import Swapped, hook_count, is_just, is_sharded, own_class
+from peft_kernels.models import dispatching, siblings
+from peft_kernels.models.swapping import Swapped, has_own_forward, hook_count, is_just, is_sharded, own_class
 from peft_kernels.ops.arguments import autocast_dtype, product_dtype
 from peft_kernels.ops.low_rank.api import kernel_limit
 
@@ -38,6 +38,8 @@ def _matrix_obstacle(name: str, linear: Any, gathered: bool) -> str | None:
     if not is_just(linear, nn.Linear):
         return f"its {name} is a {type(linear).__name__}"
     if hook_count(linear):
+        if dispatching.is_offloaded(linear) or dispatching.is_partitioned(linear):
+            return f"its {name} is offloaded" if dispatching.is_offloaded(linear) else dispatching.ZERO_3
         return f"its {name} has hooks, which have to run"
     return f"its {name} holds a {type(linear.weight).__name__}" if gathered and not _is_plain(linear.weight) else None
 
@@ -47,10 +49,10 @@ def _adapter_obstacle(layer: Any, name: str, dtype: torch.dtype, gathered: bool)
         variant = type(layer.lora_variant[name]).__name__.removesuffix("Variant").removesuffix("Linear")
         return f"there is no fused kernel for {'DoRA' if variant == 'Dora' else variant}"
     down, up, dropout = layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
-    if type(dropout) not in (nn.Dropout, nn.Identity) or hook_count(dropout) or getattr(dropout, "p", 0) == 1:
-        return f"its dropout is {dropout}{', with hooks' if hook_count(dropout) else ''}"
     if obstacle := _matrix_obstacle("lora_A", down, gathered) or _matrix_obstacle("lora_B", up, gathered):
         return obstacle
+    if type(dropout) not in (nn.Dropout, nn.Identity) or hook_count(dropout) or getattr(dropout, "p", 0) == 1:
+        return f"its dropout is {dropout}{', with hooks' if hook_count(dropout) else ''}"
     if isinstance(layer.scaling[name], Tensor):
         return "its scaling is a tensor"
     own = down.weight.dtype
@@ -64,8 +66,8 @@ def obstacle(layer: Any, dtype: torch.dtype, gathered: bool = True) -> str | Non
 
     `gathered` is false where FSDP2 has yet to turn the parameters into plain tensors.
     """
-    if "forward" in layer.__dict__:
-        return "its forward has been replaced, as accelerate does for a model with a device map"
+    if has_own_forward(layer):
+        return "its forward has been replaced"
     if layer.disable_adapters or layer.merged:
         return "the adapters are disabled" if layer.disable_adapters else "the update is merged into the weight"
     names = active_adapters(layer)
@@ -104,7 +106,7 @@ def _weight_and_bias(linear: Any) -> tuple[Tensor, Tensor | None]:
 def _projection(layer: Any, name: str, x: Tensor, so_far: Tensor | None = None) -> ops.Projection:
     """One adapter's update, on top of the base layer or of the result `so_far`."""
     weight, bias, base = None, None, layer.base_layer
-    if so_far is None and reads_weight(layer):
+    if so_far is None and reads_weight(layer) and base.weight.device == x.device:
         weight, bias = base.weight.T if isinstance(base, Conv1D) else base.weight, base.bias
     elif so_far is None:
         so_far = base(x)
@@ -119,9 +121,14 @@ def _projection(layer: Any, name: str, x: Tensor, so_far: Tensor | None = None) 
 def _runs_fused(layer: Any, x: Tensor) -> bool:
     if choice.too_small(x) and not any(dropout.training for dropout in layer.lora_dropout.values()):
         return False
-    dtype = product_dtype(x)
-    if x.is_nested or x.layout != torch.strided or obstacle(layer, dtype) is not None:
+    if x.is_nested or x.layout != torch.strided:
         return False
+    if (reason := obstacle(layer, dtype := product_dtype(x))) is not None:
+        if reason == dispatching.ZERO_3:
+            dispatching.warn_of_partitions()
+        return False
+    if any(layer.lora_A[name].weight.device != x.device for name in active_adapters(layer)):
+        return False  # a device map moves x as peft calls each part
     return choice.prefers_op(choice.requested_backend(), x.device, dtype, size_limit(layer))
 
 

@@ -10,6 +10,7 @@ from peft_kernels.methods import BitFit, Delta, HyperGrid, Primitive, Prompt
 from peft_kernels.methods.scope import Scope
 from peft_kernels.models import linears
 from peft_kernels.models.anatomy import Anatomy, FoundStack, find_module
+from peft_kernels.models.dispatching import execution_device
 from peft_kernels.models.families import SubLayer
 from peft_kernels.models.record import Named
 from peft_kernels.nn import Adapter, HeadAdapter, HyperGate, LoRAUpdate, PrefixNetwork
@@ -47,7 +48,8 @@ class Addition(NamedTuple):
 def placement(near: nn.Module) -> dict[str, Any]:
     """New parameters go where the layer's are, in float32 at least, since half precision loses small updates."""
     weight = next(near.parameters())
-    return {"device": weight.device, "dtype": torch.float64 if weight.dtype == torch.float64 else torch.float32}
+    device = execution_device(near) or weight.device if weight.is_meta else weight.device  # it may be offloaded
+    return {"device": device, "dtype": torch.float64 if weight.dtype == torch.float64 else torch.float32}
 
 
 def _places(anatomy: Anatomy, method: Scope, site: str) -> list[Place]:
@@ -172,7 +174,7 @@ class Placer:
         if host is not None and not vectors.embedding.is_meta:  # the embeddings of random tokens, as in the paper
             table = host.get_input_embeddings()
             with torch.no_grad():
-                ids = torch.randint(table.num_embeddings, (prompt.length,), device=table.weight.device)
+                ids = torch.randint(table.num_embeddings, (prompt.length,), device=placement(table)["device"])
                 vectors.embedding.copy_(table(ids))
         yield Addition(next(iter(stack.layers)) if host is None else host, "prompt", vectors, prompt)
 

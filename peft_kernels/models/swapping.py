@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from peft_kernels.models import dispatching
+
 
 class Swapped(nn.Module):
     """A mixin derives from this, and comes before the module's own class in the bases."""
@@ -45,7 +47,8 @@ def is_just(module: nn.Module, *kinds: type) -> bool:
 
 def _set_class(module: nn.Module, new: type) -> None:
     sharded = is_sharded(module)
-    module.__class__ = type(f"FSDP{new.__name__}", (*type(module).__bases__[:-1], new), {}) if sharded else new
+    with dispatching.changing_class(module):
+        module.__class__ = type(f"FSDP{new.__name__}", (*type(module).__bases__[:-1], new), {}) if sharded else new
 
 
 def swap(module: nn.Module, mixin: type) -> None:
@@ -56,9 +59,13 @@ def unswap(module: nn.Module) -> None:
     _set_class(module, own_class(module))
 
 
+def has_own_forward(module: nn.Module) -> bool:
+    return "forward" in module.__dict__ and not dispatching.only_moves_inputs(module)
+
+
 def hook_count(module: nn.Module) -> int:
-    """How many things would be passed over if the module were not called."""
-    forward = len(module._forward_pre_hooks) + len(module._forward_hooks) + ("forward" in module.__dict__)
+    """How many things would be passed over if the module were not called, on an input that is on its device."""
+    forward = len(module._forward_pre_hooks) + len(module._forward_hooks) + has_own_forward(module)
     return forward + len(module._backward_pre_hooks) + len(module._backward_hooks)
 
 

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from peft_kernels.backends.choice import FallbackWarning
 from peft_kernels.backends.trust import is_capturing
-from peft_kernels.models import blocks, heads, lm_loss, unpadding
+from peft_kernels.models import blocks, dispatching, flattening, heads, lm_loss, unpadding
 from peft_kernels.models.anatomy import FoundStack, find_stacks
 from peft_kernels.models.attention import IMPLEMENTATION
 from peft_kernels.models.call_state import KEYWORD, WATCH_KEYWORD
@@ -109,6 +109,9 @@ def _call_obstacle(model: Any, arguments: Keywords) -> str | None:
         return "the call is being traced, and its shapes stay as they are"
     if is_capturing(device):
         return "a graph is being captured, and its shapes stay as they are"
+    if dispatching.is_partitioned(model):
+        dispatching.warn_of_partitions()
+        return dispatching.ZERO_3
     lists = _layer_lists(model)
     if any(unpadding.wired_layer(entry) is None for layers in lists.values() for entry in layers):
         return "a layer was added after fusing"
@@ -130,6 +133,8 @@ def _prunes(model: Any, arguments: Keywords, needed: heads.Needed) -> bool:
     if model.trimming.kind != "first" or arguments.get("output_hidden_states", model.config.output_hidden_states):
         return False
     stack = model.get_submodule(model.trimming.stacks[0].path)
+    if getattr(vars(stack).get("adaptation"), "varlen", False) and flattening.may_be_flattened(arguments):
+        return False
     return needed.plain and not (_inserted(model) or is_watched(stack) or is_watched(model.base_model))
 
 
@@ -195,9 +200,8 @@ def _finish(kwargs: Keywords, output: Any) -> Any:
     if loss is None or output is None:
         return None
     assert loss.value is not None
-    output = type(output)(
-        loss=loss.value.view(()), **{name: value for name, value in output.items() if name != "logits"}
-    )
+    total = loss.value.view(()).to(output["logits"].device)  # a device map has sent the outputs back to the inputs
+    output = type(output)(loss=total, **{name: value for name, value in output.items() if name != "logits"})
     return output.to_tuple() if kwargs[_TUPLE_KEYWORD] else output
 
 

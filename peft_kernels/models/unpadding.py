@@ -11,6 +11,7 @@ from transformers.utils.output_capturing import _active_collector
 from peft_kernels.models.anatomy import FoundStack
 from peft_kernels.models.call_state import FIRST_TOKENS_KEYWORD, KEYWORD, frame
 from peft_kernels.models.changes import TRIMMED
+from peft_kernels.models.dispatching import execution_device
 from peft_kernels.models.families import SubLayer
 from peft_kernels.models.gating import CACHE_NAMES, cache_in
 from peft_kernels.models.hooks import Keywords
@@ -28,6 +29,10 @@ class Pass(NamedTuple):
     last: tuple[nn.Module, ...]  # each stack's last layer
     first_tokens: bool  # whether the last layer computes nothing else
     plain: tuple[bool, ...]  # whether each stack's own mask holds nothing but padding and causality
+
+    def to(self, *args: Any, **kwargs: Any) -> "Pass":
+        """A device map would else move the layers that this names to the device of each module that it passes."""
+        return self
 
 
 class LayerSlot(NamedTuple):
@@ -58,7 +63,7 @@ def _gate_by(packing: Packing, layer: Any, kwargs: Keywords, device: torch.devic
 
 def _first_tokens(layer: Any, states: Tensor, keys: Packing, plain: bool) -> tuple[Tensor, Attending]:
     """The layer is called with those rows alone, so the keys and values of all rows are made here."""
-    sublayer = layer.packing_slot.attention
+    sublayer, states = layer.packing_slot.attention, states.to(execution_device(layer) or states.device)
     x = layer.get_submodule(sublayer.norm)(states) if sublayer.pre_norm else states
     k, v = (layer.get_submodule(path)(x) for path in sublayer.inputs[1:])
     first = states.index_select(1, keys.offsets(states.device)[:-1])

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from peft_kernels.methods import Delta, HyperGrid, Prompt
-from peft_kernels.models import hooks, linears, prompting, siblings
+from peft_kernels.models import flattening, hooks, linears, prompting, siblings
 from peft_kernels.models.anatomy import Anatomy, FoundStack, find_module
 from peft_kernels.models.call_state import PrefixSlot
 from peft_kernels.models.changes import ADAPTED
@@ -120,8 +120,9 @@ def wire(
     for index, (host, *_, [place]) in enumerate(gates):
         ADAPTED.change(host, gate_slot=GateSlot(index, tuple(place.inputs), str(place.sublayer.activation)))
     original = anatomy.model.adapter_record.attention
-    for attention, _ in stack.modules("self", "cross"):
-        ADAPTED.change(attention, ignores_softcap=ORIGINALS.get(original, original) == "sdpa")
+    original = ORIGINALS.get(original, original)
+    for attention, sublayer in stack.modules("self", "cross"):
+        ADAPTED.change(attention, ignores_softcap=original == "sdpa", crosses=sublayer.kind == "cross")
 
     inserted = prompt is not None and not stack.is_causal and anatomy.embedder(stack) is not None
     adaptation = hooks.Adaptation(
@@ -141,6 +142,7 @@ def wire(
         attention=f"{stack.entry.layers}.0.{stack.sublayers[0][1].path}",
         causal=stack.is_causal,
         masked=stack.entry.masked,
+        varlen=original not in flattening.TAKE_A_MASK,
     )
     ADAPTED.change(stack.module, adaptation=adaptation)
     _before(stack.module, hooks.begin_pass, with_kwargs=True)

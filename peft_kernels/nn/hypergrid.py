@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -85,8 +86,16 @@ class HyperGate(nn.Module):
             else:
                 nn.init.normal_(parameter)
 
-    def forward(self, x0: Tensor, h0: Tensor | None = None) -> Tensor:
-        """`x0 [N, width]` and `h0 [N, inner]` give `[N, rows, cols]`, in the parameters' dtype even under autocast."""
+    def forward(self, x0: Tensor, h0: Tensor | Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        """`x0 [N, width]` and `h0 [N, inner]` give `[N, rows, cols]`, in the parameters' dtype even under autocast.
+
+        With `tasks`, x0 may be their ids, `[N]`, and h0 a function of the learned x0. Under FSDP that is the way, since
+        `task_inputs` is gathered for this call alone.
+        """
+        if self.task_inputs is not None and isinstance(x0, Tensor) and not x0.is_floating_point():
+            x0 = self.task_inputs(x0)
+        if callable(h0):
+            h0 = h0(x0) if self.reads_activations else None
         check_tensor("x0", x0, None, FLOATS)
         check_shape("x0", x0, "N, width", None, self.width)
         if self.reads_activations:

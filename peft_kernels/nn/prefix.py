@@ -88,7 +88,9 @@ class PrefixNetwork(nn.Module):
         return vectors if self.start is None else vectors + self.start
 
     def forward(self) -> list[KeysAndValues]:
-        parts = self.vectors().split([2 * heads * size for heads, size in self.shapes], dim=1)
+        vectors = self.vectors()
+        vectors = vectors.clone() if vectors is self.embedding else vectors  # FSDP frees that once this call is over
+        parts = vectors.split([2 * heads * size for heads, size in self.shapes], dim=1)
         layers = [
             part.unflatten(1, (2, *shape)).permute(1, 2, 0, 3) for part, shape in zip(parts, self.shapes, strict=True)
         ]

@@ -26,6 +26,11 @@ def or_float32(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
     return (dtype, torch.float32) if dtype.itemsize == 2 else (dtype,)
 
 
+def mixable(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
+    """For a tensor that the kernels read in any of their dtypes, whichever of them the operands have."""
+    return (dtype,) if dtype == torch.float64 else FLOATS[:3]
+
+
 def check_each(name: str, values: Tensor, valid: Tensor, rule: str, context: str = "") -> None:
     """On a GPU, and in a compiled graph, without making the host wait."""
     if torch.compiler.is_compiling() or not values.is_cpu:

@@ -23,10 +23,16 @@ def _versions(*tensors: Tensor | None) -> list[int]:
     return [id(hooks and hooks[0]), *(tensor._version for tensor in tensors if tensor is not None)]
 
 
-def attach(result: Tensor, make: Callable[..., Tensor], *tensors: Tensor | None) -> None:
-    """`make(*tensors)` gives the same values again. `result` is an op's own output, and no view of it."""
+def attach(
+    result: Tensor, make: Callable[..., Tensor], *tensors: Tensor | None, parameters: tuple[Tensor | None, ...] = ()
+) -> None:
+    """`make(*tensors, *parameters)` gives the same values again. `result` is an op's own output, and no view of it.
+
+    Parameters are copied. The reader may lie in another module, and FSDP frees a module's between its own passes.
+    """
     if not torch.compiler.is_compiling() and result.requires_grad and type(result) is Tensor:
         kept = tuple(None if tensor is None else tensor.detach() for tensor in tensors)
+        kept += tuple(None if tensor is None else tensor.detach().clone() for tensor in parameters)
         vars(result)["recipe"] = _Recipe(make, kept, _versions(result, *kept))
 
 

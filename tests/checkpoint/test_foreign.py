@@ -17,6 +17,7 @@ from harness.state import snapshot, trainable
 
 import peft_kernels as pk
 
+pytestmark = pytest.mark.oldest
 ADAPTERS = Path(__file__).parent / "saved" / "adapters"
 
 
@@ -32,6 +33,7 @@ def with_another_head(base):
     return other
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_peft_loads_our_lora_and_we_load_pefts(family, tmp_path):
     base, inputs = families.base(family), batch(family)

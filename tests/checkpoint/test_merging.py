@@ -11,6 +11,8 @@ from harness.state import snapshot, trainable
 
 import peft_kernels as pk
 
+pytestmark = pytest.mark.oldest
+
 
 def close(model, inputs, expected):
     torch.testing.assert_close(real_logits(model, inputs), expected, rtol=0, atol=3e-5)

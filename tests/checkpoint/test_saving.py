@@ -75,12 +75,15 @@ def test_a_prefix_from_text_and_weights_that_the_user_unfroze_come_back(tmp_path
 
 LOAD = """
 import sys, torch, transformers as hf, peft_kernels as pk
+
+pytestmark = pytest.mark.oldest
 torch.manual_seed(99)
 model = pk.load(hf.AutoModelForSequenceClassification.from_pretrained(sys.argv[1], num_labels=2), sys.argv[2])
 print(model(torch.tensor([[5, 6, 7]])).logits.tolist(), model.config.id2label)
 """
 
 
+@pytest.mark.exhaustive
 def test_a_fresh_process_with_another_seed_has_the_head_the_pooler_and_the_labels(tmp_path):
     config = families.config("bert")
     for kind, has_pooler in ((hf.BertModel, True), (hf.BertForMaskedLM, False)):

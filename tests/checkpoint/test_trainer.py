@@ -16,6 +16,7 @@ from harness.state import trainable
 
 import peft_kernels as pk
 
+pytestmark = pytest.mark.oldest
 CASES = {  # with dropout, so that a resumed run needs the random state too
     "roberta": ({"hidden_dropout_prob": 0.1}, [pk.MAM(3, 4, 2.0, 8, dropout=0.1)]),
     "llama": ({"attention_dropout": 0.1}, [pk.LoRA(2, dropout=0.1)]),
@@ -35,6 +36,7 @@ def trainer_for(base, family, folder, seed, **options):
     return getattr(hf, f"{prefix}Trainer")(model, arguments, train_dataset=rows, eval_dataset=rows)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("family", CASES)
 def test_two_steps_a_resume_and_two_steps_equal_four(family, tmp_path, caplog):
     base = families.base(family, **CASES[family][0])
@@ -64,6 +66,8 @@ def test_the_best_adapter_is_restored_at_the_end(tmp_path):
     assert not all(torch.equal(first[key], last[key]) for key in first)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.newest
 @pytest.mark.skipif("PEFT_KERNELS_DATA" not in os.environ, reason="PEFT_KERNELS_DATA is not set")
 def test_the_example_runs(tmp_path):
     families.base("t5", vocab_size=32128, num_layers=1, pad_token_id=0).save_pretrained(tmp_path)

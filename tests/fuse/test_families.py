@@ -24,7 +24,7 @@ from harness.families import (
 import peft_kernels as pk
 from peft_kernels.models import families
 
-pytestmark = pytest.mark.on("cpu", "gpu")
+pytestmark = [pytest.mark.on("cpu", "gpu"), pytest.mark.oldest]
 METHODS = [(with_lora, family) for family in FAMILIES] + [(with_prefix, family) for family in PREFIXED]
 
 
@@ -43,6 +43,8 @@ def test_loss_and_gradients(target, method, family, implementation):
     assert {layer.backend for layer in pk.explain(fused).layers} == {target.backend}
 
 
+@pytest.mark.sample(2)
+@pytest.mark.newest
 @pytest.mark.parametrize(("method", "family"), METHODS)
 def test_32_steps_track_peft(target, method, family):
     batches = [batch(family, target.device) for _ in range(2)]
@@ -91,6 +93,7 @@ def test_packed_rows_and_a_4d_mask(target):
     assert ran(target, "attention") == 4
 
 
+@pytest.mark.sample(10)
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize(("method", "family"), METHODS)
 def test_checkpointing_two_passes_then_one_backward(target, method, family, reentrant):
@@ -100,6 +103,7 @@ def test_checkpointing_two_passes_then_one_backward(target, method, family, reen
     assert ran(target, "attention") > 2 * attentions(family)  # layers were replayed
 
 
+@pytest.mark.sample(6)
 @pytest.mark.parametrize(("method", "family"), [(m, f) for m, f in METHODS if f in GENERATORS])
 def test_generation(target, method, family):
     plain, fused = twins(method(family).eval(), target)

@@ -13,6 +13,7 @@ from harness.state import pickled
 
 import peft_kernels as pk
 
+pytestmark = pytest.mark.oldest
 METHODS = [with_lora, with_prefix]
 
 

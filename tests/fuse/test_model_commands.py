@@ -23,6 +23,7 @@ def check(name, *options):
     return main(["check", "--device", "cpu", "--model", name, "--length", "12", *options])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.on("cpu")
 @pytest.mark.parametrize(
     "name", ["FacebookAI/roberta-base", "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"]

@@ -25,7 +25,7 @@ import peft_kernels as pk
 from peft_kernels.backends import rng
 from peft_kernels.bench.timing import saved_for_backward
 
-pytestmark = pytest.mark.on("cpu", "gpu")
+pytestmark = [pytest.mark.on("cpu", "gpu"), pytest.mark.oldest]
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
 

@@ -29,6 +29,7 @@ import peft_kernels as pk
 pytestmark = pytest.mark.on("cpu", "gpu")
 
 
+@pytest.mark.sample(6)
 @pytest.mark.parametrize("how", ["autocast", "half base", "both"])
 @pytest.mark.parametrize("half", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize(
@@ -49,6 +50,7 @@ def test_half_precision_is_as_near_to_float32_as_pefts(target, method, family, h
     assert bool(ran(target, "lora")) == (method is with_lora)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("method", "family", "checkpointing", "backend"),
     [
@@ -75,6 +77,7 @@ def arguments(target, kind, folder, **options):
     return kind(str(folder), use_cpu=target.device.type == "cpu", dataloader_pin_memory=False, **common | options)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("method", [with_lora, with_prefix])
 def test_the_stock_trainer(target, tmp_path, method):
     inputs = batch(lengths=(9, 4, 6, 7))
@@ -93,6 +96,7 @@ def test_the_stock_trainer(target, tmp_path, method):
     assert (tmp_path / "checkpoint-4" / "adapter_model.safetensors").exists()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(not find_spec("trl"), reason="needs trl")
 @pytest.mark.parametrize("trainer_adapts", [False, True])
 def test_trls_sft_trainer(target, tmp_path, trainer_adapts):
@@ -116,6 +120,7 @@ def test_trls_sft_trainer(target, tmp_path, trainer_adapts):
     assert ran(target, "lora") >= 4 * 8
 
 
+@pytest.mark.exhaustive
 @pytest.mark.on("cpu")
 @pytest.mark.may_launch_nothing  # the processes count their own kernels
 def test_ddp_and_fsdp2_on_two_processes(target, tmp_path):

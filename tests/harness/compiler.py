@@ -6,50 +6,16 @@ import re
 import subprocess
 import tempfile
 from dataclasses import dataclass
-from types import SimpleNamespace
 from unittest import mock
 
 import triton
-from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
-from peft_kernels.backends import choice, triton_runtime
-
-# The target, and the shared memory that one block may have there.
-TARGETS = {
-    "sm_80": (GPUTarget("cuda", 80, 32), 163 * 1024),
-    "sm_89": (GPUTarget("cuda", 89, 32), 99 * 1024),
-    "sm_90": (GPUTarget("cuda", 90, 32), 227 * 1024),
-    "sm_100": (GPUTarget("cuda", 100, 32), 227 * 1024),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), 64 * 1024),
-}
-
-
-class _Driver:
-    def __init__(self, name):
-        self.name = name
-        self.target, shared = TARGETS[name]
-        self.utils = SimpleNamespace(
-            get_device_properties=lambda device: {"max_shared_mem": shared},
-            load_binary=lambda *args: (1, 1, 0, 0, 1024),
-            unload_module=lambda module: None,
-        )
-
-    def get_current_target(self):
-        return self.target
-
-    def get_current_device(self):
-        return self.name  # Triton keys its compiled kernels by this
-
-    def get_current_stream(self, device):
-        return 0
-
-    def launcher_cls(self, source, metadata):
-        return lambda *args: None
+from peft_kernels.bench.stub_driver import stub_driver
 
 
 @contextlib.contextmanager
-def compiling_for(name):
+def compiling_for(name, fresh=False):
     """Inside, the triton backend takes CPU tensors and runs nothing. Yields the list of kernels launched."""
     launched = []
     describe = CompiledKernel.launch_metadata
@@ -59,14 +25,8 @@ def compiling_for(name):
         launched.append(kernel)
         return describe(kernel, *args)
 
-    triton_runtime.architecture.cache_clear()
-    with (
-        mock.patch.object(triton.runtime.driver, "_active", _Driver(name)),
-        mock.patch.object(CompiledKernel, "launch_metadata", record),
-        mock.patch.object(choice, "_triton_fault", lambda device: None),
-    ):
+    with stub_driver(name, fresh), mock.patch.object(CompiledKernel, "launch_metadata", record):
         yield launched
-    triton_runtime.architecture.cache_clear()
 
 
 @dataclass(frozen=True)

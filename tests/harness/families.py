@@ -1,8 +1,10 @@
 """A tiny random model of every family, plain or under peft, with inputs for it."""
 
 import copy
+import tempfile
 
 import peft
+import pytest
 import torch
 import transformers as hf
 
@@ -89,6 +91,17 @@ def base(family="llama", like=None, **options):
     implementation = (sizes | options).get("attn_implementation")
     chosen = {"attn_implementation": implementation} if implementation else {}
     return auto.from_config(config(family, like, **options), **chosen)
+
+
+def quantised(model, dtype, device="cpu", compute=None, bits=4):
+    """The same model through bitsandbytes, with all else in `dtype`."""
+    pytest.importorskip("bitsandbytes")
+    four = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": compute or dtype}
+    heads = {"llm_int8_skip_modules": ["classifier", "lm_head"]}
+    options = hf.BitsAndBytesConfig(**heads, **four if bits == 4 else {"load_in_8bit": True})
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        return type(model).from_pretrained(folder, quantization_config=options, dtype=dtype, device_map={"": device})
 
 
 def stirred(model, by=0.05):

@@ -1,4 +1,4 @@
-"""Makes Triton's interpreter tell the truth: real bfloat16, checked addresses, and no fixed order of programs."""
+"""Makes Triton's interpreter tell the truth: real bfloat16 and TF32, checked addresses, and programs in any order."""
 
 import random
 
@@ -59,15 +59,23 @@ def _widen(handle):
     return TensorHandle((handle.data.view(np.uint16).astype(np.uint32) << 16).view(np.float32), tl.float32)
 
 
+def _truncated(handle):
+    """As a GPU's tensor cores read float32 under TF32."""
+    if handle.dtype.scalar != tl.float32:
+        return _widen(handle)
+    return TensorHandle((handle.data.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32), tl.float32)
+
+
 def _narrow(handle):
     rounded = torch.from_numpy(np.array(handle.data, dtype=np.float32)).bfloat16()
     return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
 
-def _install_bfloat16():
+def _install_precisions():
     @_wrap(InterpreterBuilder, "create_dot")
-    def _(original, self, a, b, *rest):
-        return original(self, _widen(a), _widen(b), *rest)
+    def _(original, self, a, b, total, precision, *rest):
+        a, b = (_truncated(h) if precision.name == "TF32" else _widen(h) for h in (a, b))
+        return original(self, a, b, total, precision, *rest)
 
     @_wrap(InterpreterBuilder, "cast_impl")
     def _(original, self, source, to):
@@ -128,6 +136,6 @@ def _install_launches():
 
 
 def install():
-    _install_bfloat16()
+    _install_precisions()
     _install_memory_checks()
     _install_launches()

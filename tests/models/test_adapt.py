@@ -13,6 +13,8 @@ from harness.state import pickled, snapshot, trainable
 
 import peft_kernels as pk
 
+pytestmark = pytest.mark.oldest
+
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_two_steps_change_the_method_and_the_head_and_nothing_else(family):

@@ -16,6 +16,7 @@ from harness import families
 import peft_kernels as pk
 from peft_kernels.training import Task, TaskMixture, check_prefixes, mixing_rates, plot_gates, score_tasks, task_gates
 
+pytestmark = pytest.mark.oldest
 WORDS = ["<s>", "<pad>", "</s>", "?", "same", "other", "too", "a", "b"]
 
 
@@ -78,6 +79,7 @@ def test_bad_tasks(tokenizer, make, message):
         TaskMixture(families.base("t5"), tokenizer, make())
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("family", "count", "tasks"),
     [("t5", None, opposed()), ("llama", 2, opposed(prefixes=("", ""))), ("bert", 2, opposed(0, 1, ("", "")))],
@@ -109,6 +111,8 @@ def test_the_trainer_co_trains_tasks_that_contradict_each_other(tokenizer, tmp_p
     assert (tmp_path / "gates.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.exhaustive
+@pytest.mark.newest
 @pytest.mark.skipif("PEFT_KERNELS_DATA" not in os.environ, reason="PEFT_KERNELS_DATA is not set")
 def test_the_example_runs(tmp_path):
     families.base("t5", vocab_size=32128, d_ff=128, num_layers=1, pad_token_id=0).save_pretrained(tmp_path)

@@ -14,7 +14,7 @@ from harness.state import trainable
 import peft_kernels as pk
 from peft_kernels.models import blocks
 
-pytestmark = pytest.mark.on("cpu", "gpu")
+pytestmark = [pytest.mark.on("cpu", "gpu"), pytest.mark.oldest]
 
 TOGETHER = {
     "MAM, heads and Houlsby": [pk.MAM(3, 4, "learned", 8), pk.MultiHeadAdapter(3), pk.Houlsby(4)],
@@ -137,6 +137,8 @@ def test_what_trains_is_float32_on_a_half_precision_base(target, family):
         )
 
 
+@pytest.mark.sample(1, oldest=0)
+@pytest.mark.newest
 @pytest.mark.parametrize("family", ["llama", "t5", "bart"])
 def test_q_k_and_v_share_a_call_and_the_model_compiles_to_one_graph(target, family):
     torch.compiler.reset()

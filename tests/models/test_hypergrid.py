@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 import peft_kernels as pk
 
-pytestmark = pytest.mark.on("cpu", "gpu")
+pytestmark = [pytest.mark.on("cpu", "gpu"), pytest.mark.oldest]
 VARIANTS = ["L2", "LG", "GL", "outgate"]
 IDS = torch.tensor([2, 0, 1])
 
@@ -90,6 +90,7 @@ def test_loss_and_gradients_equal_the_formula(target, family, variant, literal):
     assert_alike(ours, {"loss": loss.detach()} | {name: p.grad for name, p in trainable(model).items()}, share=2e-4)
 
 
+@pytest.mark.sample(5)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_step_zero_is_the_pretrained_model(target, family):
     base, inputs = families.base(family).to(target.device).eval(), inputs_for(family, target)
@@ -197,6 +198,7 @@ def test_no_position_of_a_decoder_depends_on_a_later_token(target, family):
         assert torch.equal(model(**inputs | {name: changed}).logits[:, :column], logits[:, :column])
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize(
     ("family", "tasks"), [*((name, False) for name in GENERATORS), ("t5", True), ("whisper", False)]
 )
@@ -260,6 +262,8 @@ def test_two_passes_and_one_backward_under_checkpointing(target, family, reentra
     assert_same_results(model, plain, inputs_for(family, target), other)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.newest
 @pytest.mark.parametrize("family", ["t5", "llama"])
 def test_compiles_to_one_graph(target, family):
     torch.compiler.reset()

@@ -12,7 +12,7 @@ from harness.state import pickled, trainable
 
 import peft_kernels as pk
 
-pytestmark = pytest.mark.on("cpu", "gpu")
+pytestmark = [pytest.mark.on("cpu", "gpu"), pytest.mark.oldest]
 METHODS = pk.MAM(3, 4, 2.0, 8), pk.Prompt(2), pk.LoRA(2), pk.Pfeiffer(4)
 TEXTS = [family for family in FAMILIES if family not in ("vit", "whisper")]
 
@@ -25,6 +25,7 @@ def close(ours, expected):
     torch.testing.assert_close(ours, expected, rtol=0, atol=3e-5)
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_two_passes_and_one_backward_under_checkpointing(target, family):
     base, inputs = families.base(family), [batch(family, target.device, sizes) for sizes in ((9, 4, 6), (3, 7))]
@@ -38,6 +39,7 @@ def test_two_passes_and_one_backward_under_checkpointing(target, family):
             assert_same_results(model, plain, *inputs)
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize("family", [*GENERATORS, "whisper"])
 def test_cached_uncached_and_static_decoding_agree_with_beams(target, family):
     model, inputs = adapted(family, target).eval(), batch(family, target.device, left=True)
@@ -66,6 +68,7 @@ def states(model, **inputs):
     return stack(**inputs).last_hidden_state
 
 
+@pytest.mark.sample(5)
 @pytest.mark.parametrize("family", TEXTS)
 def test_a_row_is_the_same_alone_padded_and_under_any_mask_wherever_the_base_models_is(target, family):
     base, ids = families.base(family).to(target.device).eval(), torch.randint(3, 50, (1, 4), device=target.device)

@@ -8,7 +8,11 @@ from harness.state import trainable
 
 import peft_kernels as pk
 
-pytestmark = [pytest.mark.on("cpu", "gpu"), pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable`")]
+pytestmark = [
+    pytest.mark.on("cpu", "gpu"),
+    pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable`"),
+    pytest.mark.oldest,
+]
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
 
 
@@ -114,6 +118,8 @@ def test_a_half_precision_base_trains_in_float32(target, half, autocast):
     assert losses[-1] < losses[0] / 2
 
 
+@pytest.mark.exhaustive
+@pytest.mark.newest
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_compiles_to_one_graph(target, checkpointed):
     torch.compiler.reset()
@@ -137,6 +143,8 @@ def test_reentrant_checkpointing_reaches_adapters_when_no_input_wants_a_gradient
     torch.testing.assert_close(gradients(model, inputs), plain)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.newest
 def test_reentrant_checkpointing_of_a_pruned_model_whose_graph_breaks(target):
     torch.compiler.reset()
     model, inputs = adapted(num_hidden_layers=3).to(target.device).train(), batch(device=target.device)

@@ -12,7 +12,7 @@ from harness.state import pickled, snapshot, trainable
 import peft_kernels as pk
 from peft_kernels.cli import main
 
-pytestmark = pytest.mark.on("cpu", "gpu")
+pytestmark = [pytest.mark.on("cpu", "gpu"), pytest.mark.oldest]
 CLOSE = {"rtol": 0, "atol": 5e-5}
 METHODS = {
     "lora": [pk.LoRA(2, site="all")],
@@ -40,6 +40,7 @@ def row(inputs, index):
     return {name: tensor[index : index + 1] for name, tensor in inputs.items()}
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_mixed_batch_equals_its_rows_run_apart_and_so_do_its_gradients(target, family, tmp_path):
     alone, model = alone_and_together(family, target, tmp_path)
@@ -62,6 +63,7 @@ def test_a_mixed_batch_equals_its_rows_run_apart_and_so_do_its_gradients(target,
         assert_alike({key: ours[key].grad for key in theirs}, theirs)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     "options", [{}, {"num_beams": 3, "num_return_sequences": 2}, {"cache_implementation": "static"}], ids=str
 )
@@ -90,6 +92,7 @@ def test_launches_do_not_grow_with_the_adapters_and_weights_are_gathered_once(ta
     assert len(set(counts)) == 1 and counts[0][1] == 6
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("family", ["bert", "llama", "t5"])
 def test_switching_saving_and_removing(target, family, tmp_path):
     grid = pk.HyperGrid("LG", 4, 6, train_backbone=False)

@@ -197,6 +197,7 @@ def test_nan_reaches_its_own_row_and_no_other(target, problem):
     assert spoiled.sum() == spoiled[..., 3, :].sum()
 
 
+@pytest.mark.sample(interpreter=0)
 @ONCE
 @pytest.mark.parametrize("gated", [True, False])
 def test_attention_opcheck(target, gated):
@@ -245,6 +246,7 @@ def test_hypergrid_opcheck(target, packed):
     torch.library.opcheck(torch.ops.peft_kernels.hypergrid_linear.default, arguments)
 
 
+@pytest.mark.sample(interpreter=0)
 @ONCE
 def test_opcheck_of_the_other_ops(target):
     seed, ops = rng.draw_seed(target.device), torch.ops.peft_kernels
@@ -307,6 +309,7 @@ def test_a_projection_whose_result_goes_unused_gets_no_gradient(target, used):
     torch.testing.assert_close(ours, gradients("reference"), rtol=1e-5, atol=2e-5)
 
 
+@pytest.mark.sample(2, interpreter=0)
 @ONCE
 @pytest.mark.parametrize(
     "problem",

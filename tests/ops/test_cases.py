@@ -3,21 +3,46 @@
 import pytest
 import torch
 from harness.judge import DTYPES, assert_passes, name_of
+from harness.tiers import TRITON_KERNELS
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from peft_kernels.backends import native
 from peft_kernels.check import cases
 from peft_kernels.check.compare import evaluate
-from peft_kernels.check.problems import Attention, Grid, Lora, Loss, LowRank
+from peft_kernels.check.problems import Activate, AddNorm, Attention, Gathered, Grid, Lora, Loss, LowRank
 
-pytestmark = pytest.mark.usefixtures("poisoned_memory")
+pytestmark = [pytest.mark.usefixtures("poisoned_memory"), pytest.mark.sanitizers]
 LOSSES = [problem for problem in cases.SMALL if isinstance(problem, Loss)]  # its products are the vendor's
 NATIVE = native.instruction_sets()
 
 
+def small(problem):
+    on_oldest = any(word in problem.name for word in ("plain", "packed", "adapter", "route"))
+    return pytest.param(problem, marks=[pytest.mark.oldest] * on_oldest)
+
+
+@pytest.mark.oldest
+def test_every_kernel_is_met(target):
+    """So that no sample of the other tests' cases leaves one out."""
+    for problem in (
+        Attention("", batch=1, heads=1, queries=20, mask="right", dropout=0.1),
+        Attention("", batch=1, heads=1, queries=20, route="vendor"),
+        *(LowRank("", rows=20, rank=rank, activation="gelu", dropout=0.1) for rank in (16, 72)),
+        Lora("", rows=20, dropouts=(0.1,)),
+        Grid("", batch=2, length=20),
+        Gathered("", ids=(1, 0), length=5, ranks=(8, 20)),
+        Activate("", rows=5),
+        AddNorm("", rows=5),
+    ):
+        assert_passes(problem, target, torch.bfloat16)
+    every = {name for name in dir(native.extension()) if name.endswith(("ward", "through", "_grad"))}
+    assert set(target.launched) - {"product"} == (TRITON_KERNELS if target.backend == "triton" else every)
+
+
+@pytest.mark.sample(interpreter=12, oldest=1, sanitizers=100)
 @pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
-@pytest.mark.parametrize("problem", [problem for problem in cases.SMALL if problem not in LOSSES], ids=name_of)
+@pytest.mark.parametrize("problem", [small(problem) for problem in cases.SMALL if problem not in LOSSES], ids=name_of)
 def test_small(target, problem, dtype, request):
     request.node.add_marker("may_launch_nothing")  # the count is below
     if not cases.can_run(problem, target.device, dtype):
@@ -34,6 +59,7 @@ def test_the_loss(target, problem, dtype):
     assert "linear_cross_entropy" in str(problem.run(problem.inputs(target.device, dtype), None)["out"]._base.grad_fn)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.on(*NATIVE, "gpu")
 @pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
 @pytest.mark.parametrize("problem", cases.LARGE, ids=name_of)
@@ -41,6 +67,7 @@ def test_large(target, problem, dtype):
     assert_passes(problem, target, dtype)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.on(*NATIVE)
 @pytest.mark.parametrize("count", [2, 7])
 def test_any_number_of_threads(target, threads, count):
@@ -136,6 +163,7 @@ def grid_problems(draw):
     )
 
 
+@pytest.mark.sample(interpreter=0, sanitizers=0)
 @pytest.mark.parametrize(
     "problems",
     [attention_problems(), low_rank_problems, lora_problems(), grid_problems()],

@@ -22,7 +22,10 @@ from peft_kernels.check.problems import Gathered, Grid
 ROOT = Path(__file__).parents[2]
 SOURCES = sorted((ROOT / "csrc" / "cuda").glob("*.cu"))
 KERNELS = {"prefix_attention": "merge_prefix"}
-pytestmark = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") == "1", reason="nothing here is Triton's")
+pytestmark = [
+    pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") == "1", reason="nothing here is Triton's"),
+    pytest.mark.sanitizers,
+]
 
 
 @pytest.fixture(scope="module")
@@ -113,6 +116,7 @@ def test_on_a_gpu_they_are_captured_in_a_graph(problem):
     torch.testing.assert_close(captured, problem.run(inputs, "cuda"), rtol=0, atol=0)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(shutil.which("nvcc") is None or "PEFT_KERNELS_SANITIZE" in os.environ, reason="needs nvcc")
 @pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.stem)
 def test_nvcc_spills_nothing_and_loads_16_bytes_at_a_time(source, tmp_path):

@@ -9,7 +9,7 @@ from harness.judge import DTYPES, assert_passes, name_of
 from peft_kernels.backends import native
 from peft_kernels.check.problems import Activate, AddNorm, Attention, Gathered, Grid, Lora, Loss, LowRank
 
-pytestmark = pytest.mark.usefixtures("poisoned_memory")
+pytestmark = [pytest.mark.usefixtures("poisoned_memory"), pytest.mark.sanitizers]
 
 PROBLEMS = [
     Attention("", queries=20, size=16, mask="random", bias="hqk", return_gate=True),

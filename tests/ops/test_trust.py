@@ -8,12 +8,14 @@ from pathlib import Path
 import pytest
 import torch
 from harness.judge import DTYPES, name_of
+from harness.tiers import quick
 from torch.utils.checkpoint import checkpoint
 
 import peft_kernels as pk
 from peft_kernels.backends import choice, tiles, trust, tuning
 from peft_kernels.bench import tune
-from peft_kernels.check import first_use
+from peft_kernels.check import cases, first_use
+from peft_kernels.check.compare import compare, compare_run
 from peft_kernels.check.problems import Attention, Lora, LowRank
 from peft_kernels.cli import main
 from peft_kernels.ops.prefix_attention import vendor
@@ -29,9 +31,16 @@ on_cpu = pytest.mark.on("cpu")
 def checked(monkeypatch):
     monkeypatch.setattr(trust, "CHECKED_DEVICES", ("cpu",))
     monkeypatch.setattr(trust, "verdicts", {})
-    choice._warn_once.cache_clear()
+    choice.warn_once.cache_clear()
     with pk.use_backend("auto"):
         yield
+
+
+@pytest.fixture
+def allow_tf32():
+    before = torch.backends.cuda.matmul.fp32_precision
+    yield lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    torch.backends.cuda.matmul.fp32_precision = before
 
 
 @pytest.fixture
@@ -46,6 +55,7 @@ def run(problem, backend=None):
     return problem.run(problem.inputs(CPU, torch.float32), backend)["out"]
 
 
+@pytest.mark.sample(interpreter=0)
 @pytest.mark.on("cpu", "gpu", "interpreter")
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=name_of)
 def test_every_sound_kernel_passes(target, dtype):
@@ -64,7 +74,7 @@ def test_the_check_runs_once_and_draws_nothing_from_the_users_stream(target, che
         results.append((out, torch.rand(3), len(target.launched)))
         out.sum().backward()
     torch.testing.assert_close(results[0][:2], results[1][:2], rtol=0, atol=0)
-    assert [count for *_, count in results] == [5, 1]
+    assert [count for *_, count in results] == [3, 1]  # the check goes forward and backward
 
 
 @on_cpu
@@ -88,6 +98,56 @@ def test_a_kernel_that_fails_is_named_once_and_left_out(target, checked, monkeyp
     assert target.launched == [] and len(trust.faults()) == 1
     with pytest.raises(pk.BackendError, match="failed its first check"):
         run(ADAPTER, "cpu")
+
+
+@on_cpu
+def test_the_check_has_the_calls_own_widths_and_options_and_no_length(target, checked, monkeypatch):
+    seen = []
+    monkeypatch.setattr(first_use, "compare", lambda problem, *rest: seen.append(problem) or [])
+    for changes in ({"rows": 5}, {"rows": 900, "dropout": 0.3}, {"rank": 102}, {"dropout": 0.0}):
+        run(replace(ADAPTER, **changes))
+    assert [(p.width, p.rank, p.dropout) for p in seen] == [(96, 16, 0.1), (96, 102, 0.1), (96, 16, 0.0)]
+
+
+@pytest.mark.on("cpu", "gpu")
+@pytest.mark.may_launch_nothing
+@pytest.mark.sample(40)
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=name_of)
+@pytest.mark.parametrize("problem", cases.SMALL, ids=name_of)
+def test_no_sound_call_is_turned_away(target, monkeypatch, problem, dtype):
+    monkeypatch.setattr(trust, "CHECKED_DEVICES", (target.device.type,))
+    monkeypatch.setattr(trust, "verdicts", {})
+    if cases.can_run(problem, target.device, dtype):
+        problem.run(problem.inputs(target.device, dtype), target.backend)
+        assert trust.verdicts and not trust.faults()
+
+
+@pytest.mark.on("gpu", "interpreter")
+@pytest.mark.parametrize(
+    "kernel", quick(["low_rank"], ["low_rank", "lora_linear", "prefix_attention", "hypergrid_linear"])
+)
+def test_the_tolerance_follows_tf32(target, allow_tf32, kernel):
+    """TF32 is off by more than float32's allowance, passes where it is allowed, and hides no wrong kernel."""
+    allow_tf32()
+    problem = first_use._CASES[kernel][0]
+    assert max(verdict.error for verdict in compare(problem, "triton", target.device, torch.float32)) > 1e-4
+    assert first_use.probe(kernel, "triton", target.device, torch.float32) is None
+
+    def spoilt(inputs, backend):
+        return {
+            name: out * (1 if backend == "reference" else 1.1) for name, out in problem.run(inputs, backend).items()
+        }
+
+    verdicts = compare_run(spoilt, problem.inputs(target.device, torch.float32), "triton")
+    assert max(verdict.share for verdict in verdicts) > first_use.GROSS
+
+
+@on_cpu
+def test_a_change_of_precision_is_checked_anew(target, checked, allow_tf32):
+    run(ADAPTER)
+    allow_tf32()
+    run(ADAPTER)
+    assert list(trust.verdicts.values()) == [None, None]
 
 
 @on_cpu
@@ -149,6 +209,7 @@ def test_tune_stores_the_faster_route_and_calls_then_take_it(target, tuned, monk
     assert main(["info"]) == 0 and "tuned: 1 routes and 0 tiles" in capsys.readouterr().out
 
 
+@pytest.mark.exhaustive
 @pytest.mark.on("interpreter")
 def test_tune_times_tiles_and_launches_then_take_the_stored_one(target, tuned, monkeypatch):
     from peft_kernels.backends import triton_runtime

@@ -172,6 +172,7 @@ def test_the_corpus_is_not_held(monkeypatch):
     assert peak < 1 << 20
 
 
+@pytest.mark.exhaustive
 @needs_gensim
 def test_another_process_gives_the_same_vectors():
     script = """

@@ -105,6 +105,7 @@ def load(files, folder):
     return hf.AutoTokenizer.from_pretrained(folder)
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("name", ALL)
 def test_a_new_word_is_one_token_and_decodes(name):
     old, lexicon, words, new = expanded(name)
@@ -219,6 +220,7 @@ def test_expanding_twice(name):
     assert ids(again, text) == list(range(first.size, len(again)))
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("name", [BERT, GPT2, T5])
 def test_twenty_thousand_words_take_seconds(name, tmp_path):
     lexicon = expanded(name)[1]

@@ -146,6 +146,7 @@ def test_a_refusal_changes_nothing(make, options, message):
     assert torch.equal(model[0].weight, before)
 
 
+@pytest.mark.sample(5)
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("first", [True, False])
 def test_an_adapter_brings_its_noise_to_a_clean_base_once(family, first, tmp_path):
@@ -174,6 +175,7 @@ def test_noise_that_is_faint_or_rare_is_added_once_too(options, tmp_path):
         assert_same_weights(pk.load(other, tmp_path / "adapter"), noisy)
 
 
+@pytest.mark.exhaustive
 def test_a_resumed_trainer_ends_where_an_unbroken_one_does(tmp_path):
     base, inputs = families.base("roberta"), batch("roberta")
     rows = [{name: tensor[i] for name, tensor in inputs.items()} for i in range(3)]

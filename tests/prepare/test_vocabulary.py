@@ -19,6 +19,7 @@ import peft_kernels as pk
 from peft_kernels.cli import main
 from peft_kernels.prepare import WordVectors, align, expand_table
 
+pytestmark = pytest.mark.oldest
 OLD = ["<s>", "<pad>", "</s>", "<unk>", *"abcdefgh", *(f"##{c}" for c in "abcdefgh"), *(f"w{i}" for i in range(27))]
 NEW = ["abc", "badge", "cafe", "faced", "de"]  # 47 old ids and 50 rows: three fill the table, and two lengthen it
 TEXT = [name for name in FAMILIES if name not in ("vit", "whisper")]
@@ -159,6 +160,7 @@ def test_a_table_that_is_longer_than_the_tokenizer_is_filled_and_not_shrunk():
     assert (table(model) != old).any(1).nonzero().flatten().tolist() == [47, 48]
 
 
+@pytest.mark.sample(6)
 @pytest.mark.parametrize("name", BUILDS)
 @pytest.mark.parametrize("first", [True, False])
 def test_the_new_rows_alone_train_and_one_load_restores_everything(name, first, tmp_path):
@@ -301,6 +303,7 @@ def test_a_format_1_checkpoint_with_noise_and_new_words_still_opens():
 needs_data = pytest.mark.skipif("PEFT_KERNELS_DATA" not in os.environ, reason="PEFT_KERNELS_DATA is not set")
 
 
+@pytest.mark.exhaustive
 @needs_data
 def test_new_tokens_do_not_take_over_a_real_models_generation():
     name, path = "distilbert/distilgpt2", Path(os.environ["PEFT_KERNELS_DATA"], "medical_abstracts/medical_tc_test.csv")
@@ -316,6 +319,8 @@ def test_new_tokens_do_not_take_over_a_real_models_generation():
         assert chances.argmax(-1).max() < len(old) and chances[..., len(old) :].sum(-1).mean() < 0.1
 
 
+@pytest.mark.exhaustive
+@pytest.mark.newest
 @needs_data
 def test_the_example_runs(tmp_path):
     families.base("bert", vocab_size=30522, num_labels=2, max_position_embeddings=512).bert.save_pretrained(tmp_path)

@@ -31,6 +31,7 @@ def options(tmp_path):
     ]
 
 
+@pytest.mark.exhaustive
 def test_each_contender_runs_in_a_process_of_its_own(options, tmp_path, capsys):
     assert main([*options, "--filter", "LoRA, Banking77, 32", "--batches", "2", "--json", str(tmp_path / "out")]) == 0
     [report] = json.loads((tmp_path / "out").read_text())["results"]

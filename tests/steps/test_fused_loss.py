@@ -14,7 +14,7 @@ import peft_kernels as pk
 from peft_kernels.bench.timing import peak_bytes
 from peft_kernels.models.families import FAMILIES as KNOWN
 
-pytestmark = pytest.mark.on("cpu", "gpu")
+pytestmark = [pytest.mark.on("cpu", "gpu"), pytest.mark.oldest]
 HEADS = [(family, auto) for family, (auto, task, _) in FAMILIES.items() if task != "SEQ_CLS" and family != "vit"]
 HEADS += [(family, hf.AutoModelForMaskedLM) for family in ("bert", "roberta", "distilbert")]
 HEADS += [(family, hf.AutoModelForCausalLM) for family in ("bert", "roberta", "bart", "mbart", "whisper")]
@@ -89,6 +89,8 @@ def test_the_trainer_accumulates_and_evaluates_as_before(target, tmp_path):
     assert found[1] == pytest.approx(found[0], rel=1e-5)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.newest
 def test_under_torch_compile(target):
     torch.compiler.reset()
     plain, fused = fused_twins(with_lora(), target)

@@ -12,7 +12,7 @@ from harness.families import FAMILIES, assert_same_results, base, batch, stirred
 import peft_kernels as pk
 from peft_kernels.bench.timing import saved_for_backward
 
-pytestmark = pytest.mark.on("cpu", "gpu")
+pytestmark = [pytest.mark.on("cpu", "gpu"), pytest.mark.oldest]
 CLOSE = {"rtol": 0, "atol": 3e-5}
 
 
@@ -50,6 +50,7 @@ def test_every_family_under_peft_runs_packed_with_the_same_results(target, famil
     assert_same_results(fused, plain, inputs, padded_batch(family, target))
 
 
+@pytest.mark.sample(6)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_method_gives_what_it_gives_with_padding(target, family):
     by_task = FAMILIES[family][1] == "CAUSAL_LM"

@@ -28,6 +28,8 @@ def break_after(monkeypatch, step):
     monkeypatch.setattr(Display, "step", interrupt)
 
 
+@pytest.mark.sample(1)
+@pytest.mark.oldest
 @pytest.mark.parametrize("method", ["mam:dropout=0.1 --noisytune", "full --accumulate 2"])
 def test_ctrl_c_and_a_resume_end_where_an_unbroken_run_does(method, model_of, colours, command, monkeypatch):
     model = model_of("roberta", hidden_dropout_prob=0.1)
@@ -47,6 +49,7 @@ def test_ctrl_c_and_a_resume_end_where_an_unbroken_run_does(method, model_of, co
     assert len({str(json.loads(Path(name, "run.json").read_text())["losses"]) for name in ("broken", "unbroken")}) == 1
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("owner", ["write_checkpoint", "finish"])
 def test_a_death_while_writing_loses_nothing_earlier(owner, model_of, colours, command, monkeypatch):
     line = f"train --model {model_of('bert')} --train train.csv --max-steps 4 --save-steps 2 --out"
@@ -70,6 +73,7 @@ def test_a_death_while_writing_loses_nothing_earlier(owner, model_of, colours, c
     assert sorted(os.listdir("broken")) == sorted(os.listdir("unbroken"))
 
 
+@pytest.mark.exhaustive
 def test_two_processes_under_ddp_and_fsdp2_end_where_one_does(model_of, write, sentences, command, monkeypatch):
     """The labels' lengths differ, so a mean of the processes' means would not do. One run resumes one process's."""
     write("train.csv", "text,label", [(text, text) for text, _ in sentences(30)])

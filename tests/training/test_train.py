@@ -33,6 +33,7 @@ def predictions(command, file="test.csv", options=""):
     return [row["prediction"] for row in lines()]
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("family", ["roberta", "distilbert", "gpt2", "t5"])
 def test_a_classifier_learns_and_predicts_label_names_in_order(family, model_of, colours, command):
     printed = command(
@@ -62,6 +63,7 @@ def test_the_result_is_an_ordinary_adapter_and_csv_keeps_formulas_as_text(model_
     assert "for a model that writes text" in command("predict --adapter run --input new.csv --out b.csv --beams 2", 2)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     "method",
     [
@@ -89,6 +91,7 @@ def test_options_reach_the_methods():
     assert (recipe.rate, recipe_of("mam:rank=128,scale=4", 1).rate) == (1e-3, 2.5e-4)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("family", ["bert", "llama"])
 def test_pairs(family, model_of, write, sentences, command):
     write("train.csv", "a,b,gold", rows := [("w1 w2", *row) for row in sentences(64)])
@@ -97,6 +100,7 @@ def test_pairs(family, model_of, write, sentences, command):
     assert "no column 'b'" in command(f"predict --adapter run --input {write('one.csv', 'a', [['w1']])} --out o.csv", 2)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("family", ["bert", "gpt2"])
 def test_tagging_gives_each_word_a_tag_however_long_the_sentence(family, model_of, sentences, command):
     tag = {"red": "B-hot", "blue": "B-cold", "abc": "B-new"}
@@ -111,6 +115,7 @@ def test_tagging_gives_each_word_a_tag_however_long_the_sentence(family, model_o
     assert predictions(command, "train.conll") == [[tag.get(word, "O") for word in words] for words in texts]
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(("family", "kind"), [("t5", "seq2seq"), ("bart", "seq2seq"), ("llama", "causal")])
 def test_a_model_learns_to_write(family, kind, model_of, write, command):
     write("train.csv", "text,label", rows := [("red", "w1 w2"), ("green w5", "w3"), ("blue", "w4 w6 w7 w8")])
@@ -131,6 +136,7 @@ def test_plain_text_trains_a_language_model(model_of, command):
     assert predictions(command, "new.txt") == ["w2 w3"]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("family", ["bert", "t5", "llama"])
 def test_hypergrid_learns_named_tasks_that_contradict_each_other(family, model_of, write, command):
     answers = {"one": ["w1", "w2"], "two": ["w2", "w1"]}
@@ -150,6 +156,7 @@ def test_hypergrid_learns_named_tasks_that_contradict_each_other(family, model_o
     assert "the tasks are one, two" in command("predict --adapter run --input one.csv --out o.csv", 2)
 
 
+@pytest.mark.exhaustive
 def test_noise_and_new_words_come_back_for_prediction(model_of, write, command):
     write("train.csv", "text,label", rows := [("w1 abc", "x"), ("w1 cab", "y")] * 4)
     words = ["abc", "cab", *(f"w{i}" for i in range(20))]
@@ -262,6 +269,7 @@ def test_weights_that_the_base_lacks_come_back(model_of, colours, command):
     assert predictions(command) == [label for _, label in colours]
 
 
+@pytest.mark.exhaustive
 def test_the_comparison_has_equal_budgets_and_writes_its_table_and_plot(model_of, write, sentences, monkeypatch):
     script = runpy.run_path(str(Path(__file__).parents[2] / "examples/comparison.py"))
     for entry in script["ENTRIES"][2:-1]:

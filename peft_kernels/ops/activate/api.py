@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from peft_kernels.backends import choice, rng
+from peft_kernels.backends import choice, rng, trust
 from peft_kernels.ops.activate import library, reference
 from peft_kernels.ops.activate.call import ACTIVATIONS, Call
 from peft_kernels.ops.arguments import FLOATS, as_rows, check_choice, check_rate, check_shape, check_tensor
@@ -34,6 +34,9 @@ def activate(
         check_tensor("up", up, x.device, (x.dtype,))
         check_shape("up", up, "..., width", *x.shape)
         up = as_rows("up", up)
-    name = choice.backend_for(choice.requested_backend(backend), x.device, x.dtype, None, "activate")
+    variant: trust.Variant = ()
+    if trust.wants_variant(x.device):
+        variant = trust.variant(dropout, width=x.shape[-1], activation=activation, gated=up is not None)
+    name = choice.backend_for(choice.requested_backend(backend), x.device, x.dtype, None, "activate", variant=variant)
     call = Call(rows, up, rng.draw_seed(x.device) if dropout else None, activation or "none", float(dropout))
     return (reference.activate(call) if name == "reference" else library.activate(call, name)).view(x.shape)

@@ -7,6 +7,8 @@ import triton.language as tl
 from torch import Tensor
 
 from peft_kernels.backends import triton_runtime
+from peft_kernels.backends.compiling import start
+from peft_kernels.backends.tiles import FP_FUSION
 from peft_kernels.backends.triton_runtime import block, cdiv
 from peft_kernels.ops.activate.call import Call
 from peft_kernels.ops.triton_rows import dense, drop, dropout_of, load, store
@@ -73,9 +75,9 @@ def _run(kernel: Any, call: Call, *rest: Tensor | None) -> None:
     across = min(block(cols), 256)
     down = _ELEMENTS // across
     with triton_runtime.on_device(call.x):
-        kernel[(cdiv(rows, down) * cdiv(cols, across),)](
+        start(kernel, cdiv(rows, down) * cdiv(cols, across))(
             dense(call.x), dense(call.up), *dropout_of(call.seed, call.dropout), rows, *map(dense, rest),
-            call.activation, cols, down, across,
+            call.activation, cols, down, across, **FP_FUSION,
         )  # fmt: skip
 
 

@@ -88,5 +88,5 @@ def add_norm(x: Tensor, residual: Tensor | None, bias: Tensor | None, norm: Norm
     def again(total: Tensor, bias: Tensor | None, weight: Tensor) -> Tensor:
         return _forward(total, None, bias, weight, None, 0.0, eps, rms, backend)[0]
 
-    recipes.attach(out, again, total if _adds(residual, norm.seed) else x, bias, norm.weight)
+    recipes.attach(out, again, total if _adds(residual, norm.seed) else x, parameters=(bias, norm.weight))
     return out

@@ -5,6 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from peft_kernels.backends import triton_runtime
+from peft_kernels.backends.compiling import start
+from peft_kernels.backends.tiles import FP_FUSION
 from peft_kernels.backends.triton_runtime import block, cdiv
 from peft_kernels.ops.add_norm.call import Grads, Norm
 from peft_kernels.ops.triton_rows import dense, drop, dropout_of, load, store
@@ -84,9 +86,9 @@ def forward(
 ) -> None:
     tile = _tile(x.shape[1])
     with triton_runtime.on_device(x):
-        add_norm_forward[(cdiv(len(x), tile["BR"]),)](
+        start(add_norm_forward, cdiv(len(x), tile["BR"]))(
             *map(dense, (x, residual, norm.weight, bias)), total, out, *dropout_of(norm.seed, norm.dropout), norm.eps,
-            len(x), norm.rms, **tile,
+            len(x), norm.rms, **tile, **FP_FUSION,
         )  # fmt: skip
 
 
@@ -95,7 +97,7 @@ def backward(total: Tensor, norm: Norm, d_out: Tensor, grads: Grads) -> None:
     programs = cdiv(len(total), tile["BR"]) if grads.parts is None else len(grads.parts)
     share = cdiv(len(total), programs * tile["BR"]) * tile["BR"]
     with triton_runtime.on_device(total):
-        add_norm_backward[(programs,)](
+        start(add_norm_backward, programs)(
             *map(dense, (total, norm.weight, d_out)), *grads, *dropout_of(norm.seed, norm.dropout), norm.eps,
-            len(total), share, norm.rms, **tile,
+            len(total), share, norm.rms, **tile, **FP_FUSION,
         )  # fmt: skip

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from peft_kernels.backends import choice, cuda, rng
-from peft_kernels.ops.arguments import check_shape, check_tensor, operand, or_float32
+from peft_kernels.ops.arguments import check_shape, check_tensor, mixable, operand
 from peft_kernels.ops.gathered_low_rank import library, reference
 from peft_kernels.ops.gathered_low_rank.bank import Bank, hidden_width
 from peft_kernels.ops.gathered_low_rank.call import Call
@@ -22,7 +22,7 @@ def gathered_low_rank(
         x: `[B, ..., in]`.
         bank: `Bank(updates, dtype)`, in x's dtype, or in autocast's. When decoding, make it once.
         ids: int32 `[B]`. A row whose id is no update's, such as -1, gets none.
-        residual: `[B, ..., out]`. It may be float32 under a half-precision x, and the result has its dtype.
+        residual: `[B, ..., out]`. Its dtype may differ from x's, and is the result's.
         backend: overrides `use_backend` for this call.
 
     Example:
@@ -55,7 +55,7 @@ def _checked(x: Tensor, bank: Bank, ids: Tensor, residual: Tensor | None, backen
     check_tensor("ids", ids, x.device, (torch.int32, torch.int64))
     check_shape("ids", ids, "B", shape[0])
     if residual is not None:
-        check_tensor("residual", residual, x.device, or_float32(x.dtype))
+        check_tensor("residual", residual, x.device, mixable(x.dtype))
         check_shape("residual", residual, "B, ..., out", *shape[:-1], out)
         residual = residual.reshape(-1, out)
 

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from peft_kernels.backends import rng_triton
+from peft_kernels.backends.compiling import start
 from peft_kernels.backends.tiles import Tile
 from peft_kernels.backends.triton_runtime import block, cdiv, launch, precision
 from peft_kernels.ops.activate.triton_launch import activated
@@ -149,7 +150,7 @@ def _launch(name: str, call: Call, width: int, seed: Tensor | None, *rest: objec
             "gathered_expand": (gathered_expand, (tiles, cdiv(width, tile.cols))),
             "gathered_weight_grad": (gathered_weight_grad, (adapters, cdiv(ranks, deep), cdiv(width, tile.cols))),
         }[name]
-        kernel[grid](
+        start(kernel, *grid)(
             call.ids, call.table, seed, adapters, sequences, length, *rest, width, ranks, tokens, deep, tile.cols,
             precision(call.x.dtype), **tile.options,
         )  # fmt: skip

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from peft_kernels.backends import choice, cuda
+from peft_kernels.backends import choice, cuda, trust
 from peft_kernels.ops.arguments import FLOATS, autocast_dtype, check_shape, check_tensor, operand
 from peft_kernels.ops.hypergrid_linear import library, reference
 from peft_kernels.ops.hypergrid_linear.call import Call
@@ -28,6 +28,17 @@ def check_grid(rows: int, cols: int, out_features: int, in_features: int) -> Non
         raise ValueError(
             f"a grid of {rows} × {cols} does not divide the {out_features} × {in_features} weight; {'; '.join(faults)}"
         )
+
+
+def _variant(call: Call) -> trust.Variant:
+    """Short, middling and long sequences have tiles of their own."""
+    mean = len(call.x) // max(len(call.gate), 1)
+    length = 10 if mean <= 16 else 40 if mean <= 128 else 150
+    return trust.variant(
+        batch=2, length=length, packed=None if call.offsets is None else (length + 3, length - 3),
+        width=call.weight.shape[1], out=len(call.weight), grid=tuple(call.gate.shape[1:]), bias=call.bias is not None,
+        float32_gate=call.gate.dtype == torch.float32, frozen=() if call.weight.requires_grad else ("weight",),
+    )  # fmt: skip
 
 
 def hypergrid_linear(
@@ -75,7 +86,8 @@ def hypergrid_linear(
 
     no_cuda = cuda.obstacle(x.shape[0], x.shape[1], x.shape[2:], x, weight, bias, gate)
     no_cuda, limit = no_cuda if cu_seqlens is None else "its kernel takes no offsets", kernel_limit(max(weight.shape))
-    name = choice.backend_for(choice.requested_backend(backend), x.device, x.dtype, limit, "hypergrid_linear", no_cuda)
-    call = Call(x.flatten(0, 1), weight, bias, gate, cu_seqlens)
+    call, requested = Call(x.flatten(0, 1), weight, bias, gate, cu_seqlens), choice.requested_backend(backend)
+    variant = _variant(call) if trust.wants_variant(x.device) else ()
+    name = choice.backend_for(requested, x.device, x.dtype, limit, "hypergrid_linear", no_cuda, variant)
     y = reference.hypergrid_linear(call) if name == "reference" else library.forward(*call, name)[0]
     return y.unflatten(0, x.shape[:2])

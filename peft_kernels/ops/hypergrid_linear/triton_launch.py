@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from peft_kernels.backends.compiling import start
 from peft_kernels.backends.tiles import Tile
 from peft_kernels.backends.triton_runtime import block, cdiv, launch, precision
 from peft_kernels.ops.hypergrid_linear import triton_kernels as kernels
@@ -29,7 +30,7 @@ def _product(call: Call, a: Tensor, c: Tensor, forward: bool) -> None:
         even = sequences * cdiv(tokens // sequences, tile.rows)
         tiles = even if call.offsets is None else tokens // tile.rows + sequences
         spec = _spec(call, tile.rows, *((tile.cols, tile.depth) if forward else (tile.depth, tile.cols)))
-        kernels.hypergrid_product[(tiles * cdiv(c.shape[1], tile.cols),)](*arguments, spec, forward, **tile.options)
+        start(kernels.hypergrid_product, tiles * cdiv(c.shape[1], tile.cols))(*arguments, spec, forward, **tile.options)
 
     launch("hypergrid_forward" if forward else "hypergrid_input_grad", tokens // sequences, a, run)
 
@@ -58,7 +59,7 @@ def backward(call: Call, d_y: Tensor, grads: Grads) -> None:
         parts = grads.gate
         if grads.gate is not None and counts != (1, 1):
             parts = grads.gate.new_zeros(sequences, math.prod(counts), *grid)
-        kernels.hypergrid_weight_grad[(cdiv(out, tile.rows) * cdiv(width, tile.cols),)](
+        start(kernels.hypergrid_weight_grad, cdiv(out, tile.rows) * cdiv(width, tile.cols))(
             *inputs, parts, call.offsets, tokens, sequences, _spec(call, tile.depth, tile.rows, tile.cols),
             counts, spans, **tile.options,
         )  # fmt: skip

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from peft_kernels.backends import choice, rng, tuning
+from peft_kernels.backends import choice, rng, trust, tuning
 from peft_kernels.ops.arguments import (
     as_rows,
     check_choice,
@@ -13,12 +13,14 @@ from peft_kernels.ops.arguments import (
     check_rate,
     check_shape,
     check_tensor,
+    mixable,
     operand,
-    or_float32,
 )
 from peft_kernels.ops.lora_linear import library, reference
-from peft_kernels.ops.lora_linear.call import MAX_PROJECTIONS, ROUTES, Call, Projection
+from peft_kernels.ops.lora_linear.call import FROZEN_LAYERS, MAX_PROJECTIONS, ROUTES, Call, Projection
 from peft_kernels.ops.low_rank.api import kernel_limit
+
+_MOST_CHECKED_OUTPUTS = 1 << 15  # an LM head in float64 would take gigabytes
 
 
 def _update_operand(name: str, value: Tensor, x: Tensor) -> Tensor:
@@ -50,7 +52,7 @@ def _checked(p: Projection, x: Tensor) -> Projection:
     if out == 0:
         raise ValueError(f"up has shape {list(up.shape)}; it must have at least one output")
     if base is not None:
-        check_tensor("base", base, x.device, or_float32(x.dtype))
+        check_tensor("base", base, x.device, mixable(x.dtype))
         check_shape("base", base, "..., out", *x.shape[:-1], out)
         base = base.reshape(-1, out)
     if bias is not None:
@@ -59,6 +61,20 @@ def _checked(p: Projection, x: Tensor) -> Projection:
     check_number("scale", p.scale)
     check_rate("dropout", p.dropout)
     return Projection(weight, bias, down, up, base, float(p.scale), float(p.dropout))
+
+
+def _variant(x: Tensor, projections: Sequence[Projection]) -> trust.Variant:
+    first = projections[0]
+    return trust.variant(
+        width=x.shape[-1],
+        outs=tuple(min(p.up.shape[0], _MOST_CHECKED_OUTPUTS) for p in projections),
+        ranks=tuple(p.up.shape[1] for p in projections),
+        dropouts=tuple(0.1 if p.dropout else 0.0 for p in projections),
+        biases=first.bias is not None,
+        quantised=first.base is not None,
+        float32_update=first.down.dtype == torch.float32,
+        frozen=FROZEN_LAYERS,
+    )
 
 
 def route_key(rows: Tensor, rank: int) -> str:
@@ -91,17 +107,18 @@ def lora_linears(
     check_choice("route", route, (None, *ROUTES))
 
     rank, out = (max([p.up.shape[axis] for p in projections]) for axis in (1, 0))
-    name = choice.backend_for(
-        choice.requested_backend(backend), x.device, x.dtype, kernel_limit(rank, max(x.shape[-1], out)), "lora_linear"
-    )
+    requested, limit = choice.requested_backend(backend), kernel_limit(rank, max(x.shape[-1], out))
+    variant = _variant(x, projections) if trust.wants_variant(x.device) else ()
+    name = choice.backend_for(requested, x.device, x.dtype, limit, "lora_linear", variant=variant)
     if route == "single" and name != "triton":
         raise choice.BackendError(f"route is {route!r}, which only the triton backend has; this call runs on {name!r}")
     chosen = route
     if route is None and name == "triton" and tuning.has_routes(x.device):
         chosen = tuning.route(x.device, route_key(rows, rank))
     single = "lora_linear by the single route", name, x.device, x.dtype, route is not None, "the vendor route"
-    route = "single" if chosen == "single" and choice.is_trusted(*single) else "vendor"
-    seed = rng.draw_seed(x.device) if any(p.dropout for p in projections) else None
+    route = "single" if chosen == "single" and choice.is_trusted(*single, variant) else "vendor"
+    draws = any(p.dropout for p in projections) and not choice.falls_back(name, requested, x.dtype)
+    seed = rng.draw_seed(x.device) if draws else None
     call = Call(rows, projections, seed, route)
     outs = reference.lora_linears(call) if name == "reference" else library.lora_linears(call, name)
     return [out.view(*x.shape[:-1], out.shape[1]) for out in outs]

@@ -14,7 +14,7 @@ class Projection(NamedTuple):
     """One linear layer with its update: `x weight^T + bias + scale * drop(x) down^T up^T`.
 
     Where the layer's own product cannot be made from a weight (a quantised one, say), give it as `base`.
-    The result then has its dtype, which may be float32 under a half-precision x.
+    The result then has its dtype, which may differ from x's.
     """
 
     weight: Tensor | None  # [out, in]
@@ -27,6 +27,7 @@ class Projection(NamedTuple):
 
 
 TENSORS = Projection._fields[:5]
+FROZEN_LAYERS = tuple(f"{name}{end}" for name in TENSORS[:2] for end in ("", "1", "2"))  # as a `Lora` case names them
 
 
 def hidden_width(projection: Projection) -> int:

@@ -9,24 +9,26 @@ import triton.language as tl
 from torch import Tensor
 
 from peft_kernels.backends import rng
+from peft_kernels.backends.compiling import start
 from peft_kernels.backends.tiles import Tile
 from peft_kernels.backends.triton_runtime import block, cdiv, launch, precision
 from peft_kernels.ops.lora_linear import triton_kernels as kernels
 from peft_kernels.ops.lora_linear.call import Call, Grads, Projection, hidden_width
 from peft_kernels.ops.low_rank import triton_narrow as narrow
 from peft_kernels.ops.low_rank.triton_blocks import Spec
-from peft_kernels.ops.low_rank.triton_launch import NARROW_RANK, bands_and_slots, matrix, optional, parts_of
+from peft_kernels.ops.low_rank.triton_launch import NARROW_RANK, bands_and_slots, matrix, optional, parts_of, sum_parts
 
 
 def _rank(p: Projection) -> int:
     return p.down.shape[0]
 
 
-def _spec(p: Projection, tile: Tile) -> Spec:
+def _spec(p: Projection, tile: Tile, reads_x: bool) -> Spec:
+    """A width that the kernel does not use is left out, so that layers which differ in that alone share their code."""
     return Spec(
-        IN=p.down.shape[1], OUT=p.up.shape[0], R=_rank(p), RW=hidden_width(p), BR=min(block(_rank(p)), NARROW_RANK),
-        BM=tile.rows, BN=tile.cols, BK=tile.depth,
-        ACTIVATION="none", DROPOUT=p.dropout > 0, PRECISION=precision(p.down.dtype),
+        IN=p.down.shape[1] if reads_x else 0, OUT=p.up.shape[0], R=_rank(p), RW=hidden_width(p),
+        BR=min(block(_rank(p)), NARROW_RANK), BM=tile.rows, BN=tile.cols, BK=tile.depth,
+        ACTIVATION="none", DROPOUT=False, PRECISION=precision(p.down.dtype),
     )  # fmt: skip
 
 
@@ -64,7 +66,7 @@ class _Sides:
         return launch(kernel, width, self.largest.down, run)
 
     def options(self, tile: Tile) -> dict[str, Any]:
-        return {"S": _spec(self.largest, tile), **tile.options}
+        return {"S": _spec(self.largest, tile, True)._replace(OUT=0), **tile.options}
 
     @property
     def rank_tiles(self) -> int:
@@ -78,9 +80,9 @@ def _up(call: Call, p: Projection, hidden: Tensor, out: Tensor) -> None:
     arguments = (matrix(hidden), matrix(_padded_up(p)), bias, optional(p.base), own, matrix(out), rows, p.scale)
 
     def run(tile: Tile) -> None:
-        thin = _spec(p, tile._replace(depth=min(block(_rank(p)), tile.depth)))
-        kernels.lora_up[(cdiv(rows, tile.rows) * cdiv(cols, tile.cols),)](
-            *arguments, S=_spec(p, tile), THIN=thin, TRANSPOSED=transposed, **tile.options
+        thin = _spec(p, tile._replace(depth=min(block(_rank(p)), tile.depth)), False)
+        start(kernels.lora_up, cdiv(rows, tile.rows) * cdiv(cols, tile.cols))(
+            *arguments, S=_spec(p, tile, own is not None), THIN=thin, TRANSPOSED=transposed, **tile.options
         )
 
     launch("lora_up" if own is None else "lora_single", _rank(p), p.down, run)
@@ -91,7 +93,7 @@ def forward(call: Call, outs: Sequence[Tensor], hidden: Tensor) -> None:
     on = _Sides(call, dict(enumerate(columns)), scaled=False)
 
     def down(tile: Tile) -> None:
-        kernels.lora_down[(cdiv(call.x.shape[0], tile.rows) * on.rank_tiles,)](x, *on.arguments, **on.options(tile))
+        start(kernels.lora_down, cdiv(call.x.shape[0], tile.rows) * on.rank_tiles)(x, *on.arguments, **on.options(tile))
 
     on.launch("lora_down", down)
     for p, own, out in zip(call.projections, columns, outs, strict=True):
@@ -110,8 +112,8 @@ def _up_side(p: Projection, hidden: Tensor, d_out: Tensor, d_up: Tensor | None, 
     def run(tile: Tile) -> tuple[Tensor | None, Tensor | None]:
         bands, slots = bands_and_slots(tile, d_out)
         parts = up.new_empty(bands, *hidden.shape, dtype=torch.float32) if through else None, parts_of(d_up, slots)
-        narrow.low_rank_up_grad[bands, slots](
-            matrix(d_out), matrix(up), matrix(hidden), rows, *parts, None, S=_spec(p, tile), **tile.options
+        start(narrow.low_rank_up_grad, bands, slots)(
+            matrix(d_out), matrix(up), matrix(hidden), rows, *parts, None, S=_spec(p, tile, False), **tile.options
         )
         return parts
 
@@ -125,7 +127,7 @@ def _down_parts(call: Call, d_hidden: dict[int, Tensor], grads: Sequence[Grads])
     def run(tile: Tile) -> dict[int, Any]:
         bands, slots = bands_and_slots(tile, call.x, on.rank_tiles)
         parts = {i: parts_of(grads[i].down, slots) for i in d_hidden}
-        kernels.lora_down_grad[bands * on.rank_tiles, slots](
+        start(kernels.lora_down_grad, bands * on.rank_tiles, slots)(
             matrix(call.x), *on.arguments, tuple(parts.values()), **on.options(tile)
         )
         return parts
@@ -143,25 +145,11 @@ def _input_grad(call: Call, d_hidden: dict[int, Tensor], grads: Sequence[Grads],
     products, transposed, outs = (tuple(item[i] for item in own) for i in range(3))
 
     def run(tile: Tile) -> None:
-        kernels.lora_input_grad[(cdiv(d_x.shape[0], tile.rows) * cdiv(d_x.shape[1], tile.cols),)](
+        start(kernels.lora_input_grad, cdiv(d_x.shape[0], tile.rows) * cdiv(d_x.shape[1], tile.cols))(
             matrix(d_x), *on.arguments, products, OUTS=outs, TRANSPOSED=transposed, **on.options(tile)
         )
 
     on.launch("lora_single_grad" if own else "lora_input_grad", run)
-
-
-def _sum_parts(p: Projection, grads: Grads, down_parts: Tensor | None, up_parts: Tensor | None) -> None:
-    parts = (down_parts, up_parts)
-    totals = [None if part is None else total for part, total in zip(parts, (grads.down, grads.up), strict=True)]
-
-    def run(tile: Tile) -> None:
-        narrow.low_rank_sum_parts[cdiv(max(p.down.numel(), p.up.numel()), tile.cols), 2](
-            *parts, None, None, *totals, None, None, *(0 if part is None else len(part) for part in parts), p.scale,
-            S=_spec(p, tile), **tile.options,
-        )  # fmt: skip
-
-    if down_parts is not None or up_parts is not None:
-        launch("low_rank_sum_parts", min(_rank(p), NARROW_RANK), p.down, run)
 
 
 def backward(call: Call, hidden: Tensor, grads: Sequence[Grads], d_x: Tensor | None) -> None:
@@ -179,4 +167,5 @@ def backward(call: Call, hidden: Tensor, grads: Sequence[Grads], d_x: Tensor | N
     if d_x is not None:
         _input_grad(call, d_hidden, grads, d_x)
     for i, parts in up_parts.items():
-        _sum_parts(call.projections[i], grads[i], down_parts.get(i), parts)
+        p, g = call.projections[i], grads[i]
+        sum_parts((down_parts.get(i), parts, None, None), (g.down, g.up, None, None), p.scale, _rank(p), p.down)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from peft_kernels.backends import choice, rng
+from peft_kernels.backends import choice, rng, trust
 from peft_kernels.ops.arguments import (
     FLOATS,
     autocast_dtype,
@@ -31,6 +31,16 @@ def check_activation(activation: str | None) -> None:
 
 def _as_rows(tensor: Tensor) -> Tensor:
     return tensor if tensor.dim() == 2 else tensor.reshape(-1, tensor.shape[-1])
+
+
+def _variant(call: Call) -> trust.Variant:
+    """In float32 an input next to zero may fall on the other side of a ReLU, so a smooth function stands for that."""
+    activation = {"none": None, "relu": "gelu" if call.x.itemsize > 2 else "relu"}.get(call.activation, call.activation)
+    residual = None if call.residual is None else "own" if call.residual.dtype == call.x.dtype else "float32"
+    return trust.variant(
+        call.dropout, width=call.x.shape[1], rank=len(call.down), out=len(call.up), activation=activation,
+        biases=call.up_bias is not None, residual="x" if call.adds_x else residual,
+    )  # fmt: skip
 
 
 def low_rank(
@@ -103,15 +113,18 @@ def low_rank(
         scale = 1.0
     check_number("scale", scale)
 
-    limit = kernel_limit(rank, max(x.shape[-1], shape[-1]))
-    name = choice.backend_for(choice.requested_backend(backend), x.device, x.dtype, limit, "low_rank")
     call = Call(
         _as_rows(x), down, up, down_bias, up_bias, residual,
-        seed=rng.draw_seed(x.device) if dropout else None,
+        seed=None,
         adds_x=adds_x,
         scale=float(scale),
         activation=activation or "none",
         dropout=float(dropout),
     )  # fmt: skip
+    requested, limit = choice.requested_backend(backend), kernel_limit(rank, max(x.shape[-1], shape[-1]))
+    variant = _variant(call) if trust.wants_variant(x.device) else ()
+    name = choice.backend_for(requested, x.device, x.dtype, limit, "low_rank", variant=variant)
+    if dropout and not choice.falls_back(name, requested, x.dtype):
+        call = call._replace(seed=rng.draw_seed(x.device))
     out = reference.low_rank(call) if name == "reference" else library.forward(*call, name)[0]
     return out if len(shape) == 2 else out.reshape(shape)

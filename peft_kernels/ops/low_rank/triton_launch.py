@@ -1,5 +1,6 @@
 """Launching the Triton low-rank kernels."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from peft_kernels.backends import rng
+from peft_kernels.backends.compiling import start
 from peft_kernels.backends.tiles import Tile
 from peft_kernels.backends.triton_runtime import addressable, block, cdiv, launch, precision, processors
 from peft_kernels.ops.low_rank import triton_narrow as narrow
@@ -54,7 +56,7 @@ class _Launcher:
         """Run one program for each tile of a [rows, cols] matrix."""
 
         def run(tile: Tile) -> None:
-            kernel[(cdiv(self.rows, tile.rows) * cdiv(cols, tile.cols),)](*arguments, **self.options(tile))
+            start(kernel, cdiv(self.rows, tile.rows) * cdiv(cols, tile.cols))(*arguments, **self.options(tile))
 
         launch(name, self.rank, self.call.x, run)
 
@@ -68,6 +70,26 @@ def bands_and_slots(tile: Tile, wide: Tensor, programs_each: int = 1) -> tuple[i
 
 def parts_of(grad: Tensor | None, slots: int) -> Tensor | None:
     return None if grad is None else grad.new_empty(slots, grad.numel(), dtype=torch.float32)
+
+
+def sum_parts(
+    parts: Sequence[Tensor | None], grads: Sequence[Tensor | None], scale: float, rank: int, like: Tensor
+) -> None:
+    """Of down, up and their biases, in that order. A gradient without parts stays as it is."""
+    sums = [
+        None if part is None else narrow.Sum(part, grad, part.shape[1]) for part, grad in zip(parts, grads, strict=True)
+    ]
+    down_slots, up_slots = (next((len(part) for part in parts[side::2] if part is not None), 0) for side in (0, 1))
+    present = [index for index, one in enumerate(sums) if one is not None]
+
+    def run(tile: Tile) -> None:
+        across = cdiv(max(one.size for one in sums if one is not None), tile.cols)
+        start(narrow.low_rank_sum_parts, across, present[-1] + 1)(
+            *sums, down_slots, up_slots, scale, tile.rows, tile.cols, **tile.options
+        )
+
+    if present:
+        launch("low_rank_sum_parts", min(rank, NARROW_RANK), like, run)
 
 
 def forward(call: Call, out: Tensor, saved: Saved) -> None:
@@ -86,39 +108,32 @@ def forward(call: Call, out: Tensor, saved: Saved) -> None:
 def _narrow_backward(on: _Launcher, d_out: Matrix, grads: Grads) -> None:
     call, x = on.call, on.call.x
 
-    def up_side(tile: Tile) -> tuple[int, Tensor | None, Tensor | None, Tensor | None]:
+    def up_side(tile: Tile) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         bands, slots = bands_and_slots(tile, d_out.ptr)
         d_hidden = (
             x.new_empty(bands, on.rows, call.hidden_width, dtype=torch.float32) if grads.needs_hidden_grad else None
         )
         parts = d_hidden, parts_of(grads.up, slots), parts_of(grads.up_bias, slots)
-        narrow.low_rank_up_grad[bands, slots](d_out, on.up, on.hidden, on.rows, *parts, **on.options(tile))
-        return slots, *parts
+        start(narrow.low_rank_up_grad, bands, slots)(d_out, on.up, on.hidden, on.rows, *parts, **on.options(tile))
+        return parts
 
-    up_slots, d_hidden, up_parts, up_bias_parts = launch("low_rank_up_grad", on.rank, x, up_side)
-    down_slots, down_parts, down_bias_parts = 0, None, None
+    d_hidden, up_parts, up_bias_parts = launch("low_rank_up_grad", on.rank, x, up_side)
+    down_parts, down_bias_parts = None, None
     if d_hidden is not None:
         few = d_hidden if d_hidden.shape[0] <= MAX_PARTS else d_hidden.sum(0, keepdim=True)
 
-        def down_side(tile: Tile) -> tuple[int, Tensor | None, Tensor | None]:
+        def down_side(tile: Tile) -> tuple[Tensor | None, Tensor | None]:
             bands, slots = bands_and_slots(tile, x)
             parts = parts_of(grads.down, slots), parts_of(grads.down_bias, slots)
-            narrow.low_rank_down_grad[bands, slots](
+            start(narrow.low_rank_down_grad, bands, slots)(
                 few, on.x, on.down, d_out if call.adds_x else None, optional(grads.x), *parts, *on.middle,
                 PARTS=few.shape[0], **on.options(tile),
             )  # fmt: skip
-            return slots, *parts
+            return parts
 
-        down_slots, down_parts, down_bias_parts = launch("low_rank_down_grad", on.rank, x, down_side)
+        down_parts, down_bias_parts = launch("low_rank_down_grad", on.rank, x, down_side)
 
-    def sum_parts(tile: Tile) -> None:
-        narrow.low_rank_sum_parts[cdiv(max(call.down.numel(), call.up.numel()), tile.cols), 4](
-            down_parts, up_parts, down_bias_parts, up_bias_parts, *grads[1:], down_slots, up_slots, call.scale,
-            **on.options(tile),
-        )  # fmt: skip
-
-    if any(grad is not None for grad in grads[1:]):
-        launch("low_rank_sum_parts", on.rank, x, sum_parts)
+    sum_parts((down_parts, up_parts, down_bias_parts, up_bias_parts), grads[1:], call.scale, on.rank, x)
 
 
 def _wide_backward(on: _Launcher, d_out: Matrix, grads: Grads) -> None:
@@ -135,7 +150,7 @@ def _wide_backward(on: _Launcher, d_out: Matrix, grads: Grads) -> None:
     def hidden_grad(tile: Tile) -> tuple[Any, Any]:
         slots = cdiv(on.rows, tile.rows)
         parts = parts_of(grads.down_bias, slots), parts_of(grads.up_bias, slots)
-        wide.low_rank_hidden_grad[(slots * cdiv(call.hidden_width, tile.cols),)](
+        start(wide.low_rank_hidden_grad, slots * cdiv(call.hidden_width, tile.cols))(
             matrix(d_y), on.up, matrix(d_z), *parts, *on.middle, **on.options(tile)
         )
         return parts

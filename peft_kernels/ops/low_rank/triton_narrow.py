@@ -1,5 +1,7 @@
 """Triton kernels for a rank that fits one tile. Memory bounds them, so each wide tensor is passed over once."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -102,33 +104,40 @@ def low_rank_down_grad(
             tl.store(p_down_bias_parts + slot * S.R + o_r, tl.sum(b_d_bias, 0), mask=o_r < S.R)
 
 
+class Sum(NamedTuple):
+    """A gradient, and its float32 parts, [slots, size]. The size is no constant, so every layer shares one kernel."""
+
+    p_parts: tl.tensor
+    p_total: tl.tensor
+    size: tl.tensor
+
+
 @triton.jit
-def _sum_slots(
-    p_parts: tl.tensor, p_total: tl.tensor, slots: tl.tensor, factor: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
-    if p_total is not None:
-        col = tl.program_id(0) * BLOCK
-        if col < SIZE:
-            b_total = tl.full([64, BLOCK], 0, tl.float32)
-            for slot in range(0, slots, 64):
-                b_total += load(Matrix(p_parts, SIZE), slot, col, slots, SIZE, 64, BLOCK)
-            o_col = col + tl.arange(0, BLOCK)
-            tl.store(p_total + o_col, (tl.sum(b_total, 0) * factor).to(p_total.dtype.element_ty), mask=o_col < SIZE)
+def _sum_slots(one: Sum, slots: tl.tensor, factor: tl.tensor, BS: tl.constexpr, BN: tl.constexpr) -> None:
+    if one is not None:
+        if tl.program_id(0) * BN < one.size:
+            o_col = tl.program_id(0) * BN + tl.arange(0, BN)
+            b_total = tl.full([BS, BN], 0, tl.float32)
+            for slot in range(0, slots, BS):
+                o_slot = (slot + tl.arange(0, BS)).to(tl.int64)[:, None]
+                m_block = (o_slot < slots) & (o_col < one.size)[None, :]
+                b_total += tl.load(one.p_parts + o_slot * one.size + o_col[None, :], mask=m_block, other=0.0)
+            b_sum = tl.sum(b_total, 0) * factor
+            tl.store(one.p_total + o_col, b_sum.to(one.p_total.dtype.element_ty), mask=o_col < one.size)
 
 
 @triton.jit(do_not_specialize=["down_slots", "up_slots"])
 def low_rank_sum_parts(
-    p_down_parts: tl.tensor, p_up_parts: tl.tensor, p_down_bias_parts: tl.tensor, p_up_bias_parts: tl.tensor,
-    p_d_down: tl.tensor, p_d_up: tl.tensor, p_d_down_bias: tl.tensor, p_d_up_bias: tl.tensor,
-    down_slots: tl.tensor, up_slots: tl.tensor, scale: tl.tensor, S: tl.constexpr,
+    down: Sum, up: Sum, down_bias: Sum, up_bias: Sum, down_slots: tl.tensor, up_slots: tl.tensor, scale: tl.tensor,
+    BS: tl.constexpr, BN: tl.constexpr,
 ) -> None:  # fmt: skip
     """All four weight gradients in one launch, summed in a fixed order."""
     which = tl.program_id(1)
     if which == 0:
-        _sum_slots(p_down_parts, p_d_down, down_slots, 1.0, S.R * S.IN, S.BN)
+        _sum_slots(down, down_slots, 1.0, BS, BN)
     elif which == 1:
-        _sum_slots(p_up_parts, p_d_up, up_slots, scale, S.OUT * S.R, S.BN)
+        _sum_slots(up, up_slots, scale, BS, BN)
     elif which == 2:
-        _sum_slots(p_down_bias_parts, p_d_down_bias, down_slots, 1.0, S.R, S.BN)
+        _sum_slots(down_bias, down_slots, 1.0, BS, BN)
     else:
-        _sum_slots(p_up_bias_parts, p_d_up_bias, up_slots, scale, S.OUT, S.BN)
+        _sum_slots(up_bias, up_slots, scale, BS, BN)

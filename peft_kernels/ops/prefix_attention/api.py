@@ -5,7 +5,7 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
-from peft_kernels.backends import choice, cuda, rng, tuning
+from peft_kernels.backends import choice, cuda, rng, trust, tuning
 from peft_kernels.ops.arguments import (
     FLOATS,
     check_cap,
@@ -18,7 +18,7 @@ from peft_kernels.ops.arguments import (
     operand,
 )
 from peft_kernels.ops.packing import checked_offsets
-from peft_kernels.ops.prefix_attention import library, reference, vendor
+from peft_kernels.ops.prefix_attention import library, reference, sdpa, vendor
 from peft_kernels.ops.prefix_attention.call import MAX_HEAD_SIZE, Call
 
 
@@ -74,6 +74,22 @@ def _both_offsets(cu_seqlens: Tensor, cu_seqlens_k: Tensor | None, q: Tensor, k:
     return of_queries, of_keys
 
 
+def _variant(call: Call) -> trust.Variant:
+    mask = None if call.mask is None else "right" if call.mask.shape[2] == 1 else "random"
+    return trust.variant(
+        call.dropout,
+        heads=2 * call.q.shape[1] // call.k.shape[1],
+        size=call.q.shape[3],
+        prefix=min(call.prefix_k.shape[2], 256),
+        mask="additive" if call.mask is not None and call.mask.is_floating_point() else mask,
+        bias=None if call.bias is None else "hqk",
+        packed=None if call.cu_seqlens is None else (150, 9, 70),
+        causal=call.causal,
+        window=50 if call.window else None,
+        softcap=5.0 if call.softcap else None,
+    )
+
+
 def _backend_and_route(call: Call, requested: str, route: str | None, obstacle: str | None) -> str:
     """The backend's name, which ends in `library.VENDOR` on that route."""
     q, (batch, _, queries, size) = call.q, call.q.shape
@@ -81,16 +97,19 @@ def _backend_and_route(call: Call, requested: str, route: str | None, obstacle: 
         raise choice.BackendError(f"route 'vendor' cannot run this call: {obstacle}")
     no_cuda = obstacle or cuda.obstacle(batch, queries, [size], *call[:5])
     no_cuda = "its kernel is a part of the vendor route" if route == "single" else no_cuda
-    name = choice.backend_for(requested, q.device, q.dtype, kernel_limit(size), "prefix_attention", no_cuda)
-    if name == "reference" or obstacle is not None:
-        return name
     chosen = route or (tuning.route(q.device, vendor.key(q, call.causal)) if tuning.has_routes(q.device) else None)
-    if name == "cuda" and chosen == "single" and requested == "auto":
-        return _backend_and_route(call, requested, "single", None)
-    if name != "cuda" and (chosen or vendor.DEFAULTS.get(q.device.type)) != "vendor":
+    by_vendor = obstacle is None and (chosen or vendor.DEFAULTS.get(q.device.type)) == "vendor"
+    variant = _variant(call) if trust.wants_variant(q.device) else ()
+    checked = None if by_vendor and no_cuda else "prefix_attention"  # that route has a check of its own
+    name = choice.backend_for(requested, q.device, q.dtype, kernel_limit(size), checked, no_cuda, variant)
+    if name == "cuda" and (chosen != "single" or requested != "auto"):
+        return name + library.VENDOR
+    if name == "reference" or not (by_vendor or name == "cuda"):
         return name
     kernel = "prefix_attention by the vendor route", name, q.device, q.dtype, route is not None, "its own attention"
-    return name + library.VENDOR if name == "cuda" or choice.is_trusted(*kernel) else name
+    if by_vendor and choice.is_trusted(*kernel, variant):
+        return name + library.VENDOR
+    return _backend_and_route(call, requested, "single", None)
 
 
 @overload
@@ -200,8 +219,12 @@ def prefix_attention(  # type: ignore[misc]
         softcap=float(softcap or 0),
         dropout=float(dropout),
     )  # fmt: skip
-    name = _backend_and_route(call, choice.requested_backend(backend), route, vendor.obstacle(call, gated, return_gate))
-    if name == "reference":
+    requested = choice.requested_backend(backend)
+    name = _backend_and_route(call, requested, route, vendor.obstacle(call, gated, return_gate))
+    gate: Any
+    if choice.falls_back(name, requested, q.dtype):
+        out, gate = sdpa.prefix_attention(call, bool(gated), bool(return_gate))
+    elif name == "reference":
         out, gate = reference.prefix_attention(call, gated)
     else:
         out, _, gate = library.forward(*call, bool(gated), bool(return_gate), name)

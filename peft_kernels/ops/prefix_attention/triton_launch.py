@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from peft_kernels.backends import rng
+from peft_kernels.backends.compiling import start
 from peft_kernels.backends.tiles import Tile
 from peft_kernels.backends.triton_runtime import addressable, block, cdiv, launch, precision, processors
 from peft_kernels.ops.prefix_attention.call import Call, Upstream
@@ -83,7 +84,7 @@ class _Launcher:
             spec = self.spec(tile.rows, tile.cols)
             edge = spec.BK if of_keys else spec.BQ
             tiles = length // edge + call.sequences if spec.PACKED else cdiv(length, edge)
-            kernel[(tiles * heads * batch,)](*self.arguments, *arguments, S=spec, **constants, **tile.options)
+            start(kernel, tiles * heads * batch)(*self.arguments, *arguments, S=spec, **constants, **tile.options)
 
         launch(name, size, call.q, run)
 
@@ -97,7 +98,7 @@ class _Launcher:
             programs = cdiv(length, spec.BK) * heads
             slots = min(call.sequences, cdiv(4 * processors(call.q.device), programs)) if prefixes == 1 else prefixes
             parts = call.q.new_empty(2, slots, heads, length, size, dtype=torch.float32)
-            attention_prefix_grad[(programs * slots,)](
+            start(attention_prefix_grad, programs * slots)(
                 *self.arguments, *upstream, _heads(parts[0]), _heads(parts[1]), slots,
                 S=spec, WANT_K=d_prefix_k is not None, WANT_V=d_prefix_v is not None, **tile.options,
             )  # fmt: skip
@@ -126,7 +127,7 @@ def merge(call: Call, out: Tensor, lse: Tensor) -> None:
 
     def run(tile: Tile) -> None:
         spec = launcher.spec(tile.rows, tile.cols)
-        attention_merge[(cdiv(queries, spec.BQ) * heads * batch,)](
+        start(attention_merge, cdiv(queries, spec.BQ) * heads * batch)(
             q, prefix_k, prefix_v, _heads(out), lse, heads, queries, call.prefix_k.shape[2], call.scale, S=spec,
             **tile.options,
         )  # fmt: skip
@@ -149,7 +150,7 @@ def merge_grad(
         spec, shares = launcher.spec(tile.rows, ONE_TILE), batch // prefixes
         slots = min(shares * cdiv(queries, spec.BQ), cdiv(4 * processors(call.q.device), heads * prefixes))
         parts = call.q.new_empty(2, prefixes * slots, heads, length, size, dtype=torch.float32)
-        attention_merge_grad[(prefixes * slots * heads,)](
+        start(attention_merge_grad, prefixes * slots * heads)(
             q, prefix_k, prefix_v, out, d_out, _heads(d_q), upstream.lse, _heads(parts[0]), _heads(parts[1]),
             heads, queries, length, shares, slots, call.scale, S=spec, **tile.options,
         )  # fmt: skip

@@ -1,0 +1,130 @@
+"""A whole training step down the GPU path, on CPU tensors and a stub driver, beside peft."""
+
+import collections
+import contextlib
+import statistics
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+import triton
+from torch import Tensor
+
+from peft_kernels.backends import choice, trust
+from peft_kernels.bench import gpu_cases, gpu_steps, launches, timing
+from peft_kernels.bench.gpu_cases import GpuStep
+from peft_kernels.bench.stub_driver import stub_driver
+from peft_kernels.models import blocks, heads, lm_loss, trimming
+from peft_kernels.models.rows import Packing
+from peft_kernels.ops import products
+from peft_kernels.ops.linear_cross_entropy import api as loss_api
+from peft_kernels.ops.linear_cross_entropy import library as loss_library
+from peft_kernels.ops.prefix_attention import vendor
+
+CPU, DTYPE, TARGET = torch.device("cpu"), torch.bfloat16, "sm_90"
+CONTENDERS = {"ours": gpu_cases.ours, "peft": gpu_cases.peer}
+Prepare = Callable[[GpuStep, Any], Any]  # from the base to the model that trains
+
+
+def _layer_norm(x: Tensor, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Tensor:
+    """As under a GPU's autocast."""
+    if torch.is_autocast_enabled("cpu"):
+        x, weight, bias = (tensor if tensor is None else tensor.float() for tensor in (x, weight, bias))
+    return torch.layer_norm(x, shape, weight, bias, eps)
+
+
+@contextlib.contextmanager
+def as_on_a_gpu() -> Iterator[None]:
+    """`auto` makes a GPU's choices for CPU tensors. Triton then needs its interpreter, or the stub driver."""
+    with (
+        mock.patch.dict(choice._FASTEST, cpu="triton"),
+        mock.patch.dict(vendor.DEFAULTS, cpu=vendor.DEFAULTS["cuda"]),
+        mock.patch.dict(loss_library.CHUNK, cpu=loss_library.CHUNK["cuda"]),
+        mock.patch.object(products, "may_take", lambda dtype: False),
+        mock.patch.object(blocks, "NORMS_KEEP_DTYPE", ()),
+        mock.patch.object(F, "layer_norm", _layer_norm),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _compilations(compiles: bool) -> Iterator[set[tuple[str, str]]]:
+    """Collects each kernel that Triton is asked for. The checks at first use launch theirs, and judge nothing."""
+    found: set[tuple[str, str]] = set()
+
+    def note(*, fn: Any, key: str, **_: Any) -> bool:
+        found.add((fn.name, key))
+        return not compiles
+
+    def unjudged(*key: Any, probe: Any = trust.probe) -> None:
+        with launches.Counter():
+            probe(*key)
+
+    with (
+        mock.patch.object(triton.knobs.runtime, "jit_cache_hook", note),
+        mock.patch.multiple(trust, CHECKED_DEVICES=("cpu",), verdicts={}, probe=unjudged),
+    ):
+        yield found
+
+
+@contextlib.contextmanager
+def _counting() -> Iterator[launches.Counter]:
+    with launches.counting(through_the_driver=True) as counter, contextlib.ExitStack() as stack:
+        for module, name, waits in (
+            (heads, "on_the_host", 1),
+            (trimming, "_unpad", 0),
+            (lm_loss, "plan", 0),
+            (Packing, "__init__", 0),
+            (loss_api, "check_each", 0),  # on a GPU it asserts there
+        ):
+            stack.enter_context(mock.patch.object(module, name, counter.on_the_host(getattr(module, name), waits)))
+        with counter:
+            yield counter
+
+
+def counts(case: GpuStep, prepare: Prepare, compiles: bool = True) -> dict[str, Any]:
+    """Of the second step, at real sizes, and the kernels of the first. Any fallback raises.
+
+    Without `compiles`, kernels are only bound to their arguments, which is enough to count them.
+    """
+    [batch] = gpu_cases.batches(gpu_cases.examples(case, 1), 1, CPU)
+    with as_on_a_gpu(), stub_driver(TARGET, fresh=True), _compilations(compiles) as kernels, _counting() as counter:
+        model = prepare(case, gpu_cases.base_of(case, CPU, DTYPE))
+        step = gpu_steps.training(model, [batch], DTYPE if case.autocast else None)
+        with contextlib.nullcontext() if prepare is gpu_cases.peer else gpu_steps.without_fallback(model):
+            step()
+            compiled, counter.launches, counter.waits = len(kernels), [], 0
+            with mock.patch.object(torch.optim.AdamW, "step", counter.on_the_host(torch.optim.AdamW.step)):
+                step()
+    layers = gpu_cases.config_of(case).num_hidden_layers
+    return {
+        "launches_a_layer": len(counter.launches) / layers,
+        "bytes_a_layer": sum(size for _, size in counter.launches) / layers,
+        "waits": counter.waits,
+        "kernels_compiled": compiled,
+        "kernels_compiled_later": len(kernels) - compiled,
+        "launches": dict(collections.Counter(name for name, _ in counter.launches).most_common()),
+    }
+
+
+def host_ms(case: GpuStep, rounds: int) -> dict[str, float]:
+    """Of a step of the same model 32 wide, on two short rows and one thread, where the host is all that takes time."""
+    case, threads = replace(case, narrow=True), torch.get_num_threads()
+    batches = gpu_cases.batches(gpu_cases.examples(case, 1), 1, CPU)
+    with as_on_a_gpu(), stub_driver(TARGET), _compilations(True), contextlib.ExitStack() as stack:
+        stack.callback(torch.set_num_threads, threads)
+        torch.set_num_threads(1)
+        models = {name: prepare(case, gpu_cases.base_of(case, CPU, DTYPE)) for name, prepare in CONTENDERS.items()}
+        autocast = DTYPE if case.autocast else None
+        steps = {name: gpu_steps.training(model, batches, autocast) for name, model in models.items()}
+        times = timing.interleave(steps, CPU, rounds)
+    return {name: 1e3 * statistics.median(seconds) for name, seconds in times.items()}
+
+
+def run(case: GpuStep, rounds: int) -> dict[str, Any]:
+    host = host_ms(case, rounds)
+    found = {name: counts(case, prepare) | {"host_ms": host[name]} for name, prepare in CONTENDERS.items()}
+    return {"name": case.name, "contenders": found}
