@@ -4,14 +4,17 @@ Each result goes into OUT/first.jsonl when it is known. Each stage has a deadlin
 only its own process with it.
 """
 
+import contextlib
 import multiprocessing
 import os
 import queue
+import re
 import signal
 import subprocess
 import sys
 import time
 import traceback
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
@@ -21,7 +24,6 @@ import first_results
 
 # Seconds from the start of the script.
 DEADLINES = {"check": 170, "steps": 280, "ops": 350, "tests": 425}
-GRACE = 10  # for pytest to report, once it is interrupted
 START = float(os.environ.get("STARTED") or time.time())
 ROOT = Path(__file__).parents[1]
 TESTS = ("test_gpu", "test_layouts", "test_cuda", "test_trust", "test_autograd", "test_cases")  # the longest is last
@@ -93,15 +95,15 @@ def run_tests(folder: Path, on_gpu: bool) -> bool:
         tests = subprocess.Popen(
             command, cwd=ROOT, env=os.environ | {"PYTHONPATH": paths}, stdout=log, stderr=log, start_new_session=True
         )
-        for stop, wait in ((signal.SIGINT, seconds_left("tests")), (signal.SIGKILL, GRACE)):
-            try:
-                tests.wait(wait)
-                break
-            except subprocess.TimeoutExpired:
-                os.killpg(tests.pid, stop)
-    lines = (folder / "first-tests.log").read_text().splitlines()
-    print(*[line for line in lines if line.startswith(("FAILED", "ERROR"))], *lines[-1:], sep="\n", flush=True)
-    return tests.wait() == 0 or (seconds_left("tests") <= 0 and not any("FAILED" in line for line in lines))
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            tests.wait(seconds_left("tests"))
+        if cut_off := tests.poll() is None:
+            os.killpg(tests.pid, signal.SIGKILL)
+    counts = Counter(re.findall(r"[\]\w] (PASSED|FAILED|ERROR|SKIPPED) ", (folder / "first-tests.log").read_text()))
+    passed = (tests.wait() == 0 or cut_off) and counts["PASSED"] > 0 and not (counts["FAILED"] or counts["ERROR"])
+    first_results.append("tests", "all", passed=passed, counts=counts, cut_off=cut_off)
+    print(f"{time.time() - START:3.0f} s  tests: {dict(counts)}{', cut off at the deadline' * cut_off}", flush=True)
+    return passed
 
 
 def run_stage(stage: str, jobs: Sequence[Job], idle: "queue.LifoQueue[Worker]", at_once: int = 1) -> bool:
@@ -126,8 +128,10 @@ def main(folder: Path) -> int:
     else:
         print("No step on real text is checked: that needs TEXT_MODEL and PEFT_KERNELS_DATA.", flush=True)
     checks += [Job(benchmark.name, "check_op", (benchmark,)) for benchmark in jobs.BENCHMARKS]
-    passed = [
-        run_stage("check", [Job("machine", "machine"), *checks], idle, count),
+    passed = [run_stage("check", [Job("machine", "machine"), *checks], idle, count)]
+    with ThreadPoolExecutor(count) as threads:  # each holds memory on the GPU
+        list(threads.map(Worker.stop, [idle.get() for _ in range(count - 1)]))
+    passed += [
         run_stage("steps", [Job(step.name, "time_step", (step,)) for step in jobs.STEPS], idle),
         run_stage("ops", [Job(benchmark.name, "time_op", (benchmark,)) for benchmark in jobs.BENCHMARKS], idle),
     ]

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import transformers
 
-from peft_kernels.backends import choice
+from peft_kernels.backends import choice, trust
 from peft_kernels.bench import cases, gpu_cases, gpu_steps, ops, step_cases
 from peft_kernels.bench.cases import Benchmark
 from peft_kernels.bench.gpu_cases import GpuStep
@@ -54,12 +54,14 @@ def machine() -> Result:
 
 
 def check_op(benchmark: Benchmark) -> Result:
-    """On fewer rows, which take the same kernels. Running the benchmark once then compiles its peers."""
+    """On fewer rows, which still fill the GPU. One round of the benchmark then compiles its peers."""
     problem = benchmark.problem
     if isinstance(problem, Attention):
         problem = replace(problem, batch=2, queries=min(problem.queries, 1024))
+    elif isinstance(problem, Grid):
+        problem = replace(problem, batch=min(problem.batch, 8))
     else:
-        problem = replace(problem, batch=2) if isinstance(problem, Grid) else replace(problem, rows=300)
+        problem = replace(problem, rows=min(problem.rows, 8003))
     if _backend() == "reference":
         raise RuntimeError(f"no kernel can run: {choice.choose('auto', DEVICE, _dtype()).reason}")
     verdicts = compare(problem, _backend(), DEVICE, _dtype())
@@ -101,4 +103,7 @@ def check_text(step: GpuStep) -> Result:
 
 def run(function: str, *arguments: Any) -> Result:
     with _emptying_cache():
-        return globals()[function](*arguments)
+        result = globals()[function](*arguments)
+    if faults := trust.faults():  # what was timed is then not our kernel
+        raise RuntimeError("; ".join(faults))
+    return result

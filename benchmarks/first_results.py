@@ -15,9 +15,3 @@ def append(stage: str, name: str, **result: Any) -> None:
 def pytest_runtest_logreport(report: Any) -> None:
     if report.failed and "PYTEST_XDIST_WORKER" not in os.environ:
         append("tests", report.nodeid, passed=False, error=report.longreprtext[-2000:])
-
-
-def pytest_terminal_summary(terminalreporter: Any) -> None:
-    counts = {kind: len(terminalreporter.stats.get(kind, ())) for kind in ("passed", "failed", "error", "skipped")}
-    not_reached = max(terminalreporter._session.testscollected - sum(counts.values()), 0)
-    append("tests", "all", passed=not (counts["failed"] or counts["error"]), counts=counts, not_reached=not_reached)

@@ -9,6 +9,7 @@ import torch
 pytest.importorskip("triton")
 
 import triton
+from harness import sass
 from harness.compiler import compiling_for, inspect_code
 from harness.judge import name_of
 from harness.tiers import TRITON_KERNELS, quick
@@ -55,7 +56,6 @@ def named(*words):
 
 
 QUICK = named("padded", "32003×1024, rank 30", "rank 102", "→ 4096, rank 16", "768, grid 32×128")
-ON_OLDEST = named("padded", "single", "32003×1024, rank 30", "rank 102", "rank 8, dropout 0.1")
 WITHOUT_A_PRODUCT = [Activate("", width=11008, dropout=0.1), AddNorm("", width=4096, dropout=0.1)]
 OTHERS = [Gathered("", width=4096, out=4096, dropout=0.1), Attention("", size=128, prefix=30, route="vendor")]
 QUICK_TARGETS = quick(["sm_90"], TARGETS)
@@ -64,7 +64,7 @@ QUICK_TARGETS = quick(["sm_90"], TARGETS)
 def on_targets(problems):
     for problem, target in itertools.product(problems, TARGETS):
         marks = [] if target == "sm_90" and problem in QUICK else [pytest.mark.exhaustive]
-        marks += [pytest.mark.oldest] * (target == "sm_90" and problem in ON_OLDEST)
+        marks += [pytest.mark.oldest] * (target == "sm_90")
         yield pytest.param(problem, target, id=f"{name_of(problem)}-{target}", marks=marks)
 
 
@@ -76,7 +76,6 @@ def test_the_quick_shapes_meet_every_kernel(monkeypatch):
     assert {name.rpartition(".")[2] for name in asked} == TRITON_KERNELS
 
 
-@pytest.mark.sample(oldest=0)
 @pytest.mark.parametrize(("problem", "target"), list(on_targets(SHAPES)))
 def test_benchmark_shapes(problem, target):
     kernels = launch(problem, target)
@@ -84,12 +83,13 @@ def test_benchmark_shapes(problem, target):
     for kernel in kernels:
         code = inspect_code(kernel)
         assert code.shared <= TARGETS[target][1], kernel.name
-        assert code.spilled == 0, kernel.name
+        assert (code.spilled, code.races) == (0, []), kernel.name
         assert code.wide_loads, kernel.name
         if kernel.name != "low_rank_sum_parts":
             assert code.tensor_cores if kernel.name in THIN else BEST[target] in code.tensor_cores, kernel.name
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("target", QUICK_TARGETS)
 @pytest.mark.parametrize("problem", WITHOUT_A_PRODUCT, ids=name_of)
 def test_kernels_without_a_product(problem, target):
@@ -97,13 +97,41 @@ def test_kernels_without_a_product(problem, target):
     assert [(code.spilled, code.wide_loads) for code in codes] == [(0, True)] * 2
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("target", QUICK_TARGETS)
 @pytest.mark.parametrize("problem", OTHERS, ids=name_of)
 def test_the_gathered_kernels_and_the_vendor_routes(problem, target):
     kernels = launch(problem, target)
     assert len(kernels) >= 2
     for kernel, code in zip(kernels, map(inspect_code, kernels), strict=True):
-        assert (code.spilled, code.wide_loads, bool(code.tensor_cores)) == (0, True, True), kernel.name
+        assert (code.spilled, code.races, code.wide_loads, bool(code.tensor_cores)) == (0, [], True, True), kernel.name
+
+
+@pytest.mark.oldest
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "problem",
+    [
+        *(Grid(str(n), length=n, width=3072, out=768, grid=(32, 128), float32_gate=True) for n in (10, 60)),
+        Lora("", width=768, outs=(768, 768), ranks=(64, 8), dropouts=(0.1, 0.1)),
+        LowRank("narrow", width=768, rank=64, residual="float32"),
+        LowRank("wide", width=768, rank=512, residual="float32"),
+        Gathered("", width=768, out=768, ranks=(64, 128), dropout=0.1),
+        Attention("vendor", size=64, prefix=64, route="vendor"),
+        Attention("vendor, long", size=64, prefix=200, route="vendor"),
+        Attention("packed", size=64, prefix=30, packed=(150, 9), causal=True, dropout=0.1),
+    ],
+    ids=name_of,
+)
+def test_no_operand_is_overwritten_while_its_product_runs(problem):
+    assert {kernel.name: races for kernel in launch(problem, "sm_90") if (races := inspect_code(kernel).races)} == {}
+
+
+@pytest.mark.parametrize(("pending", "found"), [(0, []), (1, ["0: MOV R6, R1"])])
+def test_a_race_across_the_turns_of_a_loop_is_found(pending, found):
+    product, wait = "HGMMA.64x8x16.F32.BF16 R24, R4, gdesc[UR4], R24, gsb0", f"WARPGROUP.DEPBAR.LE gsb0, 0x{pending}"
+    loop = "MOV R6, R1", product, "MOV R8, R1", wait, "@P0 BRA 0x0", "EXIT"
+    assert sass.races("".join(f"/*{16 * i:04x}*/ {line} ;" for i, line in enumerate(loop))) == found
 
 
 @pytest.mark.exhaustive

@@ -63,7 +63,6 @@ STEPS = (
     _DENSE,
     replace(_DENSE, name="Llama 1B, LoRA, 8 × 512, autocast", autocast=True),
     replace(_BANKING, name="RoBERTa-base, LoRA, Banking77, 1024 rows", rows=1024, target=None),
-    replace(_ABSTRACTS, name="Llama 1B, LoRA, abstracts, 32 rows", rows=32),
 )
 
 

@@ -107,9 +107,10 @@ class Attention:
         return inputs
 
     def run(self, inputs: Inputs, backend: str | None) -> dict[str, Tensor]:
-        names = ("causal", "window", "softcap", "scale", "dropout", "gated", "return_gate", "route")
+        names = ("causal", "window", "softcap", "scale", "dropout", "gated", "return_gate")
         arguments: dict[str, Any] = inputs | {name: getattr(self, name) for name in names}
-        result = ops.prefix_attention(**arguments, backend=backend)
+        route = None if backend == "reference" else self.route  # a GPU's vendor route would refuse float64
+        result = ops.prefix_attention(**arguments, route=route, backend=backend)
         return dict(zip(("out", "gate"), result, strict=True)) if self.return_gate else {"out": result}
 
 

@@ -11,6 +11,7 @@ from unittest import mock
 import triton
 from triton.compiler import CompiledKernel
 
+from harness.sass import races
 from peft_kernels.bench.stub_driver import stub_driver
 
 
@@ -36,6 +37,7 @@ class Code:
     spilled: int
     tensor_cores: set
     wide_loads: bool
+    races: list  # instructions that overwrite an operand of a product that may still be running
 
 
 @functools.cache
@@ -54,4 +56,5 @@ def inspect_code(kernel):
             text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         registers, spilled = (int(re.search(rf"{key}:(\d+)", text)[1]) for key in ("REG", "STACK"))
         matrix, wide = r"\b(?:HMMA|HGMMA|UTCHMMA)", r"LDG(STS)?\S*\.128|UTMALDG"
-    return Code(kernel.metadata.shared, registers, spilled, set(re.findall(matrix, text)), bool(re.search(wide, text)))
+    found = set(re.findall(matrix, text)), bool(re.search(wide, text)), races(text)
+    return Code(kernel.metadata.shared, registers, spilled, *found)

@@ -252,3 +252,9 @@ def test_info_says_why_a_backend_is_missing(monkeypatch, capsys):
     printed = capsys.readouterr().out
     assert f"torch: {torch.__version__}" in printed and "  cpu: missing: no compiler was there" in printed
     assert "  reference: available" in printed and "  cuda: missing: it needs a GPU" in printed
+
+
+@on_cpu
+def test_the_vendor_route_passes_its_check_where_it_takes_half_precision_alone(target, monkeypatch):
+    monkeypatch.setattr(vendor, "obstacle", lambda call, *_: None if call.q.itemsize == 2 else "as on a GPU")
+    assert first_use.probe("prefix_attention by the vendor route", "cpu", CPU, torch.bfloat16) is None

@@ -8,6 +8,7 @@ from peft_kernels.backends import rng_triton
 from peft_kernels.backends.compiling import start
 from peft_kernels.backends.tiles import Tile
 from peft_kernels.backends.triton_runtime import block, cdiv, launch, precision
+from peft_kernels.backends.wgmma_triton import wait_for
 from peft_kernels.ops.activate.triton_launch import activated
 from peft_kernels.ops.gathered_low_rank.call import Call, Pass
 from peft_kernels.ops.triton_rows import dense, load, load_raw, store
@@ -63,7 +64,7 @@ def gathered_shrink(
         if not BACKWARD:
             b_source = _masked(b_source, o_row, o_col, p_seed, _entry(p_table, adapter, adapters, 3), 0)
         b_weight = load_raw(p_weight, start + o_rank[:, None], o_col, start + rank, WIDTH)
-        b_z = tl.dot(b_source, tl.trans(b_weight), b_z, input_precision=PRECISION)
+        b_z = wait_for(tl.dot(b_source, tl.trans(b_weight), b_z, input_precision=PRECISION))
     o_rank = o_rank[None, :]
     if BACKWARD:
         b_in = tl.where(o_rank < rank, load(p_preact, o_row, o_rank, end, RW), 0.0)
@@ -103,7 +104,7 @@ def gathered_expand(
         o_rank = first + tl.arange(0, BR)
         b_weight = load_raw(p_weight, start + o_rank[:, None], o_col, start + rank, WIDTH)
         b_h = load(p_hidden, o_row, o_rank[None, :], end, RW).to(b_weight.dtype)
-        b_y = tl.dot(b_h, b_weight, b_y, input_precision=PRECISION)
+        b_y = wait_for(tl.dot(b_h, b_weight, b_y, input_precision=PRECISION))
     if BACKWARD:
         b_y = _masked(b_y, o_row, o_col, p_seed, _entry(p_table, adapter, adapters, 3), 0)
     if p_bias is not None:
@@ -134,7 +135,7 @@ def gathered_weight_grad(
             b_wide = load_raw(p_wide, o_row, o_col, begin + length, WIDTH)
             b_wide = _masked(b_wide, o_row, o_col, p_seed, _entry(p_table, adapter, adapters, 3), 0)
             b_thin = load(p_thin, o_row, o_rank[None, :], begin + length, RW).to(b_wide.dtype)
-            b_sum = tl.dot(tl.trans(b_thin), b_wide, b_sum, input_precision=PRECISION)
+            b_sum = wait_for(tl.dot(tl.trans(b_thin), b_wide, b_sum, input_precision=PRECISION))
     store(p_grad, start + o_rank[:, None], o_col, start + rank, WIDTH, b_sum)
 
 

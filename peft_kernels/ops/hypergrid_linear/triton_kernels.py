@@ -8,6 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from peft_kernels.backends.wgmma_triton import wait_for
 from peft_kernels.ops.low_rank.triton_blocks import Matrix, load, store
 from peft_kernels.ops.triton_packing import bounds, packed_tile
 
@@ -82,7 +83,7 @@ def hypergrid_product(
             # The next step's. Triton does not fetch so small a load ahead by itself.
             b_cells = _cells(p_gate, sequence, row if FORWARD else k + S.BO, k + S.BI if FORWARD else col, S)
             b_a = load(a, token, k, end, S.IN if FORWARD else S.OUT, S.BT, S.BI if FORWARD else S.BO)
-            b_c = tl.dot(b_w if FORWARD else tl.trans(b_w), tl.trans(b_a), b_c, input_precision=S.PRECISION)
+            b_c = wait_for(tl.dot(b_w if FORWARD else tl.trans(b_w), tl.trans(b_a), b_c, input_precision=S.PRECISION))
         if p_bias is not None:
             o_out = own + tl.arange(0, EDGE)
             b_c += tl.load(p_bias + o_out, mask=o_out < WIDTH, other=0.0).to(tl.float32)[:, None]

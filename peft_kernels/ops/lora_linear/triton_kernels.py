@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from peft_kernels.backends.rng_triton import keep_mask, open_stream
+from peft_kernels.backends.wgmma_triton import wait_for
 from peft_kernels.ops.low_rank.triton_blocks import Matrix, accumulate, add_bias, load, product, store
 
 
@@ -65,7 +66,7 @@ def lora_down(x: Matrix, sides: tl.tuple, p_seed: tl.tensor, M: tl.tensor, S: tl
         for i in tl.static_range(len(sides)):
             b_down = load(sides[i].down, r, k, sides[i].R, S.IN, S.BR, S.BK)
             b_kept = _kept(b_x, row, k, sides[i], p_seed).to(b_down.dtype)
-            new = new + (tl.dot(b_kept, tl.trans(b_down), sums[i], input_precision=S.PRECISION),)
+            new = new + (wait_for(tl.dot(b_kept, tl.trans(b_down), sums[i], input_precision=S.PRECISION)),)
         sums = new
     for i in tl.static_range(len(sides)):
         if r < sides[i].RW:
@@ -105,7 +106,7 @@ def lora_down_grad(
         for i in tl.static_range(len(sides)):
             b_dh = load(sides[i].narrow, row, r, tl.where(r < sides[i].RW, M, 0), sides[i].RW, S.BM, S.BR)
             b_kept = _kept(b_x, row, col, sides[i], p_seed).to(b_dh.dtype)
-            new = new + (tl.dot(tl.trans(b_kept), b_dh, sums[i], input_precision=S.PRECISION),)
+            new = new + (wait_for(tl.dot(tl.trans(b_kept), b_dh, sums[i], input_precision=S.PRECISION)),)
         sums = new
     for i in tl.static_range(len(sides)):
         own = Matrix(parts[i] + slot.to(tl.int64) * sides[i].R * S.IN, S.IN)

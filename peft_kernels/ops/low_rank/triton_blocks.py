@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from peft_kernels.backends.rng_triton import keep_mask, open_stream
+from peft_kernels.backends.wgmma_triton import wait_for
 
 
 class Spec(NamedTuple):
@@ -82,6 +83,8 @@ def accumulate(
         b_a = load(a, row, k, M, K, S.BM, S.BK).to(w.ptr.dtype.element_ty)
         b_w = tl.trans(load(w, col, k, N, K, BN, S.BK)) if TRANSPOSED else load(w, k, col, K, N, S.BK, BN)
         b_acc = tl.dot(b_a, b_w, b_acc, input_precision=S.PRECISION)
+        if a.ptr.dtype != w.ptr.dtype:
+            b_acc = wait_for(b_acc)
     return b_acc
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from peft_kernels.backends.wgmma_triton import wait_for
 from peft_kernels.ops.low_rank.triton_blocks import (
     Matrix,
     activate,
@@ -62,6 +63,8 @@ def low_rank_up_grad(
         if p_up_bias_parts is not None:  # a product with ones: the tensor cores are idle, and need no shuffles
             b_ones = tl.full([S.BM, 16], 1, tl.float32).to(b_dy.dtype)
             b_d_bias = tl.dot(tl.trans(b_dy), b_ones, b_d_bias, input_precision=S.PRECISION)
+        if d_out.ptr.dtype != up.ptr.dtype:
+            b_d_up, b_d_bias = wait_for(b_d_up), wait_for(b_d_bias)
     if p_up_parts is not None:
         store(_part(p_up_parts, slot, S.OUT, S.R), col, 0, S.OUT, S.R, b_d_up)
     if p_up_bias_parts is not None:

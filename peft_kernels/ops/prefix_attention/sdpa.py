@@ -40,6 +40,8 @@ def _attend(call: Call) -> Tensor:
         for prefix, own in ((call.prefix_k, call.k), (call.prefix_v, call.v))
     )
     q, scale = (q, call.scale) if call.scale > 0 else (q * call.scale, 1.0)  # SDPA takes the scale's root
+    if call.bias is not None and call.bias.requires_grad and not q.requires_grad:
+        q = q.detach().requires_grad_()  # a GPU's SDPA keeps what backward needs only where q, k or v takes a gradient
     if call.causal and call.mask is None and call.bias is None and not call.window and q.shape[2] == call.k.shape[2]:
         q = F.pad(q, (0, 0, length, 0))  # dummy queries put the diagonal in place, so that no mask is needed
         return F.scaled_dot_product_attention(q, k, v, None, call.dropout, True, scale=scale)[:, :, length:]

@@ -6,6 +6,7 @@ One pass over the queries adds the prefix's share to the vendor's gradient of th
 import triton
 import triton.language as tl
 
+from peft_kernels.backends.wgmma_triton import wait_for
 from peft_kernels.ops.prefix_attention.triton_scores import Heads, load_rows, rows_of, store_rows
 
 
@@ -20,7 +21,7 @@ def attention_merge_grad(
     own, tiles = part // slots, tl.cdiv(Sq, S.BQ)
     b_k = load_rows(rows_of(prefix_k, own, head // S.GROUP, 0, L, S), 0, S.BL, S, False)
     b_v = load_rows(rows_of(prefix_v, own, head // S.GROUP, 0, L, S), 0, S.BL, S, False)
-    b_dk, b_dv = tl.zeros([S.BL, S.BD], tl.float32), tl.zeros([S.BL, S.BD], tl.float32)
+    b_dk, b_dv = tl.full([S.BL, S.BD], 0, tl.float32), tl.full([S.BL, S.BD], 0, tl.float32)
     for tile in range(part % slots, shares * tiles, slots):
         batch, first = own + tile // tiles, tile % tiles * S.BQ
         o_row = first + tl.arange(0, S.BQ)
@@ -32,8 +33,8 @@ def attention_merge_grad(
         b_p = tl.where(tl.arange(0, S.BL)[None, :] < L, tl.exp2(b_s - b_lse[:, None]), 0.0)
         b_delta = tl.sum(b_do.to(tl.float32) * b_out.to(tl.float32), 1, keep_dims=True)
         b_ds = (b_p * (tl.dot(b_do, tl.trans(b_v), input_precision=S.PRECISION) - b_delta)).to(b_q.dtype)
-        b_dk = tl.dot(tl.trans(b_ds), b_q, b_dk, input_precision=S.PRECISION)
-        b_dv = tl.dot(tl.trans(b_p.to(b_do.dtype)), b_do, b_dv, input_precision=S.PRECISION)
+        b_dk = wait_for(tl.dot(tl.trans(b_ds), b_q, b_dk, input_precision=S.PRECISION))
+        b_dv = wait_for(tl.dot(tl.trans(b_p.to(b_do.dtype)), b_do, b_dv, input_precision=S.PRECISION))
         grads = rows_of(d_q, batch, head, 0, Sq, S)
         b_dq = load_rows(grads, first, S.BQ, S, False) + scale * tl.dot(b_ds, b_k, input_precision=S.PRECISION)
         store_rows(grads, first, b_dq, S.BQ, S)
