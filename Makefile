@@ -9,6 +9,8 @@ CSRC := $(wildcard csrc/*.cpp csrc/*.h csrc/*/* tests/harness/cuda_on_host/*)
 
 .PHONY: demo test test-all build lint format test-native test-interpreter test-oldest test-sanitizers bench
 .NOTPARALLEL:
+# pip compiles nothing, so without a cache every process would compile torch and transformers again.
+unexport PYTHONDONTWRITEBYTECODE
 
 demo: build
 	@$(BIN)/python examples/demo.py

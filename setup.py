@@ -84,12 +84,12 @@ class NinjaBuild(build_ext):
 
     def build_cpu(self, ext: Extension, compiler: list[str]) -> None:
         common = ["-fopenmp"] if sys.platform == "linux" and compiles(compiler, "-fopenmp") else ["-pthread"]
-        optimise = "-O3"
+        optimise, for_bindings = "-O3", "-O1"
         if os.environ.get("PEFT_KERNELS_SANITIZE") == "1":
             common += ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1"]
-            optimise = "-O1"
+            optimise, for_bindings = "-O1", "-O0"
         flags = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-Wall", "-Wextra", optimise]
-        units = [(BINDINGS, "shared", f"{INCLUDES} -O1"), (SYSTEM, "shared", "")]
+        units = [(BINDINGS, "shared", f"{INCLUDES} {for_bindings}"), (SYSTEM, "shared", "")]
         for name, machine in INSTRUCTION_SETS.items():
             units += [(source, name, f"-DPK_ISA={name} {machine}") for source in KERNELS]
 

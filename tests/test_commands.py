@@ -122,6 +122,7 @@ def test_the_gpu_script_runs_from_a_bare_copy(tmp_path):
         "NVCC": "none",
     }
     for command in (
+        ["bash", "scripts/gpu.sh", tmp_path / "first"],
         ["bash", "scripts/gpu.sh", tmp_path, "bfloat16", "check", "lora_linear"],
         [
             sys.executable,
@@ -137,6 +138,9 @@ def test_the_gpu_script_runs_from_a_bare_copy(tmp_path):
         result = subprocess.run(command, cwd=tree, env=environment, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout + result.stderr
 
+    first = [json.loads(line) for line in (tmp_path / "first" / "first.jsonl").read_text().splitlines()]
+    assert list(dict.fromkeys(line["stage"] for line in first)) == ["check", "steps", "ops", "tests"]
+    assert all(line["passed"] for line in first) and len(list((tmp_path / "first").iterdir())) <= 8
     assert 'failures="0"' in (tmp_path / "bfloat16.xml").read_text()
     assert json.loads((tmp_path / "check.json").read_text())["results"]
     assert len(json.loads((tmp_path / "suite.json").read_text())["benchmarks"]) == 2 * len(cases.SMOKE)

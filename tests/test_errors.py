@@ -129,7 +129,7 @@ def test_lora_linear(change, message, backend):
         ({}, 4, "^projections has 4"),
         ({"base": z(5, 7)}, 1, "^base is given beside weight"),
         ({"weight": None, "base": z(4, 7)}, 1, "^base has shape"),
-        ({"weight": None, "base": z(5, 7).half()}, 1, "^base has dtype"),
+        ({"weight": None, "base": z(5, 7).double()}, 1, "^base has dtype"),
     ],
 )
 def test_lora_linears(change, count, message):

@@ -29,7 +29,7 @@ CONTENDERS = {"ours": gpu_cases.ours, "peft": gpu_cases.peer}
 Prepare = Callable[[GpuStep, Any], Any]  # from the base to the model that trains
 
 
-def _layer_norm(x: Tensor, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Tensor:
+def _layer_norm(x: Any, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Tensor:
     """As under a GPU's autocast."""
     if torch.is_autocast_enabled("cpu"):
         x, weight, bias = (tensor if tensor is None else tensor.float() for tensor in (x, weight, bias))
