@@ -47,10 +47,21 @@ def decoding() -> Iterator[list[str]]:
         yield [name, *(f"{r[key]:.0f}" for key in ("first_token_ms", "token_ms", "whole_ms")), f"{r['over_base']:.2f}×"]
 
 
+def dry_run() -> Iterator[list[str]]:
+    columns = (("launches_a_layer", 1), ("bytes_a_layer", 2**20), ("host_ms", 1), ("waits", 1))
+    for r in json.loads((ROOT / "benchmarks" / "results" / "dry-run.json").read_text())["results"]:
+        ours, peer = r["contenders"].values()
+        pairs = (f"{ours[key] / unit:,.0f} / {peer[key] / unit:,.0f}" for key, unit in columns)
+        yield [r["name"], *pairs, str(ours["kernels_compiled"])]
+
+
 def page(reports: list[Report]) -> str:
     traffic = runpy.run_path(str(ROOT / "benchmarks" / "traffic.py"))
     tables = {
         "decoding": table("Model | First token | Each later one | In all | A later one, over the base's", decoding()),
+        "dry_run": table(
+            "Ours / peft | Launches a layer | MiB a layer | Host, ms | Waits | Kernels compiled", dry_run()
+        ),
         "traffic": table(traffic["HEADER"], traffic["rows"]()),
         "summary": table("Step | Padding | As fast (target) | Less saved (target)", summary(reports)),
         "details": table(
