@@ -18,6 +18,7 @@ from harness.state import snapshot, trainable
 
 import peft_kernels as pk
 
+pytestmark = pytest.mark.oldest
 EVERYTHING = (
     pk.MAM(3, 4, "learned", 8),
     pk.LoRA(2, "learned", 0.1, "all", layers=-1),
@@ -75,8 +76,6 @@ def test_a_prefix_from_text_and_weights_that_the_user_unfroze_come_back(tmp_path
 
 LOAD = """
 import sys, torch, transformers as hf, peft_kernels as pk
-
-pytestmark = pytest.mark.oldest
 torch.manual_seed(99)
 model = pk.load(hf.AutoModelForSequenceClassification.from_pretrained(sys.argv[1], num_labels=2), sys.argv[2])
 print(model(torch.tensor([[5, 6, 7]])).logits.tolist(), model.config.id2label)
