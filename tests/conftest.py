@@ -18,7 +18,7 @@ import peft_kernels as pk
 from peft_kernels.backends import native, trust
 from peft_kernels.ops import products
 
-collect_ignore = ["checkpoint/saved"]  # its script runs in an environment of its own
+collect_ignore = ["checkpoint/saved"]  # its scripts run in environments of their own
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 LANE = os.environ.get("PEFT_KERNELS_LANE", "native")  # the Makefile sets it
 SAMPLES = {"native": None, "interpreter": 2, "oldest": 1, "sanitizers": 12}  # cases of each test that `make test` runs
