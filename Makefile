@@ -45,7 +45,7 @@ format: $(VENV)/installed
 
 # The cpu backend, a GPU if there is one, models, commands, packaging, and compiling Triton for five GPUs.
 test-native: build
-	$(PYTEST) -m 'not interpreter $(TIER)' tests --doctest-modules peft_kernels/nn peft_kernels/models/families.py peft_kernels/ops/*/api.py
+	$(PYTEST) -m 'not interpreter $(TIER)' tests --doctest-modules peft_kernels/nn peft_kernels/models/spec/families.py peft_kernels/ops/*/api.py
 
 test-interpreter: export PEFT_KERNELS_LANE = interpreter
 test-interpreter: build

@@ -17,7 +17,7 @@ from rich.table import Table
 
 import peft_kernels as pk
 from peft_kernels.bench import peers, timing
-from peft_kernels.models.trimming import untrim
+from peft_kernels.models.layers.blocks import unfuse_blocks
 
 MODEL = "FacebookAI/roberta-base"
 STEPS, BATCH, HELD_OUT = 70, 12, 3
@@ -46,7 +46,7 @@ def step(model: Any, inputs: Any) -> tuple[torch.Tensor, torch.Tensor]:
 
 def compare(model: Any, inputs: Any) -> list[str]:
     plain = peers.twin(model)
-    untrim(plain)  # it keeps its padding, and its own norms, activations and dropouts
+    unfuse_blocks(pk.fuse(plain, unpad=False))  # it keeps its padding, and its own norms, activations and dropouts
     steps = {"fused": lambda: step(model, inputs), "plain": plain_pytorch()(lambda: step(plain, inputs))}
     model.eval(), plain.eval()  # without dropout, so that the two can agree
     differences = [

@@ -12,20 +12,21 @@ from peft_kernels.models import (
     Family,
     Stack,
     SubLayer,
-    expanding,
     explain,
     for_budget,
     fuse,
     prefix_gates,
     register_family,
-    roster,
+    runtime,
     unfuse,
 )
-from peft_kernels.models.adapting import Plan
-from peft_kernels.models.fusing import check_module
-from peft_kernels.models.noising import noisytune
-from peft_kernels.models.record import adapted_models
-from peft_kernels.models.trimming import options_for
+from peft_kernels.models.adapt import Plan
+from peft_kernels.models.adapters import lifecycle
+from peft_kernels.models.adapters.registry import adapted_models
+from peft_kernels.models.domain.expand_vocab import expand
+from peft_kernels.models.domain.noisytune import noisytune
+from peft_kernels.models.patch.state import locked, records
+from peft_kernels.models.peft_compat import check_module
 from peft_kernels.plots import tables
 from peft_kernels.prepare.selection import VocabularyReport
 
@@ -75,9 +76,11 @@ def adapt(
         name: appears in the new parameters' names. It joins the model's other adapters as the active one.
         unpad, fused_loss, label_smoothing: as for `fuse`.
     """
-    options = options_for(model, unpad=unpad, fused_loss=fused_loss, label_smoothing=label_smoothing)
-    Plan(model, methods, name).carry_out(options)
-    saving.attach(model)
+    with locked(model):
+        options = runtime.options_for(model, unpad=unpad, fused_loss=fused_loss, label_smoothing=label_smoothing)
+        Plan(model, methods, name).carry_out(options)
+        saving.attach(model)
+        runtime.warn_of_idle_options(model, options)
     return model
 
 
@@ -105,8 +108,8 @@ def expand_vocab(
         init: "aligned" maps the vectors into the table. The baselines are "pieces", "random" and "unaligned".
         blend: also move each shared word's row halfway to its mapped vector.
     """
-    report = expanding.expand(model, tokenizer, vectors, max_new, corpus, min_count, init, blend, seed)
-    if roster.records(model):
+    report = expand(model, tokenizer, vectors, max_new, corpus, min_count, init, blend, seed)
+    if records(model):
         saving.attach(model)
     return report
 
@@ -114,23 +117,25 @@ def expand_vocab(
 def list_adapters(model: nn.Module) -> list[str]:
     """The names of the adapters that `adapt` and `load` have put on the model, in that order."""
     check_module(model)
-    return [name for adapted in adapted_models(model) for name in roster.records(adapted)]
+    return [name for adapted in adapted_models(model) for name in records(adapted)]
 
 
 def set_adapter(model: Model, name: str) -> Model:
     """Make an adapter the active one, with its task head and its labels, and return the model."""
     adapted = saving.the_adapted(model, "switch", "set_adapter")
-    roster.switch(adapted, name)
-    saving.attach(adapted)
+    with locked(adapted):
+        lifecycle.switch(adapted, name)
+        saving.attach(adapted)
     return model
 
 
 def remove_adapter(model: Model, name: str) -> Model:
     """Take an adapter off the model, and return the model. Without any, it is the base model again."""
     adapted = saving.the_adapted(model, "remove", "delete_adapter")
-    roster.remove(adapted, name)
-    if roster.records(adapted):
-        saving.attach(adapted)
+    with locked(adapted):
+        lifecycle.remove(adapted, name)
+        if records(adapted):
+            saving.attach(adapted)
     return model
 
 

@@ -11,7 +11,8 @@ import pytest
 from harness import manual
 
 from peft_kernels.backends import tuning
-from peft_kernels.models.families import FAMILIES
+from peft_kernels.models.spec.families import FAMILIES
+from peft_kernels.models.tuners import TUNERS
 
 ROOT = Path(__file__).resolve().parents[1]
 README, *DOCS = PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -33,8 +34,10 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     monkeypatch.setenv(tuning.VARIABLE, str(tmp_path / "tuning.json"))
+    tuners = list(TUNERS)
     with mock.patch.dict(FAMILIES):
         yield tmp_path
+    TUNERS[:] = tuners
     tuning.table.cache_clear()
 
 

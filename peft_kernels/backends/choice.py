@@ -37,9 +37,10 @@ class Choice(NamedTuple):
 class _Requested(threading.local):
     def __init__(self) -> None:
         self.name: str | None = None
+        self.settled: str | None = None  # what `requested_backend` gives during a model's call, which asks once
 
 
-_requested = _Requested()
+thread = _Requested()
 
 
 def _known(name: str, source: str) -> str:
@@ -54,18 +55,29 @@ def use_backend(name: str) -> Iterator[None]:
 
     A backward pass runs on the backend of its forward pass, inside the block or after it.
     """
-    previous, _requested.name = _requested.name, _known(name, "backend")
+    previous = thread.name, thread.settled
+    thread.name, thread.settled = _known(name, "backend"), None
     try:
         yield
     finally:
-        _requested.name = previous
+        thread.name, thread.settled = previous
+
+
+def is_traced() -> bool:
+    return torch.jit.is_tracing() or torch.compiler.is_exporting()
 
 
 def requested_backend(name: str | None = None) -> str:
-    """The first that is set of `name`, `use_backend` and the environment variable, or "auto"."""
+    """The first that is set of `name`, `use_backend` and the environment variable, or "auto".
+
+    A trace is to run elsewhere, so in one "auto" means plain PyTorch.
+    """
+    if thread.settled is not None and name in (None, thread.settled):
+        return thread.settled
     if name is not None:
-        return _known(name, "backend")
-    return _requested.name or _known(os.environ.get(ENVIRONMENT_VARIABLE) or "auto", ENVIRONMENT_VARIABLE)
+        name = _known(name, "backend")
+    name = name or thread.name or _known(os.environ.get(ENVIRONMENT_VARIABLE) or "auto", ENVIRONMENT_VARIABLE)
+    return "reference" if name == "auto" and is_traced() else name
 
 
 @functools.cache
@@ -188,4 +200,6 @@ def falls_back(name: str, requested: str, dtype: torch.dtype) -> bool:
 
 def prefers_op(requested: str, device: torch.device, dtype: torch.dtype, limit: str | None) -> bool:
     """A model's own code is quicker than a reference that nobody asked for."""
+    if requested == "reference":
+        return not is_traced()
     return requested != "auto" or backend_for(requested, device, dtype, limit) != "reference"

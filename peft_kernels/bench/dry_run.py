@@ -17,8 +17,9 @@ from peft_kernels.backends import choice, trust
 from peft_kernels.bench import gpu_cases, gpu_steps, launches, timing
 from peft_kernels.bench.gpu_cases import GpuStep
 from peft_kernels.bench.stub_driver import stub_driver
-from peft_kernels.models import blocks, heads, lm_loss, trimming
-from peft_kernels.models.rows import Packing
+from peft_kernels.models.batch import packing, plan, positions
+from peft_kernels.models.layers import blocks, lm_head
+from peft_kernels.models.patch.state import ModelState
 from peft_kernels.ops import products
 from peft_kernels.ops.linear_cross_entropy import api as loss_api
 from peft_kernels.ops.linear_cross_entropy import library as loss_library
@@ -45,6 +46,7 @@ def as_on_a_gpu() -> Iterator[None]:
         mock.patch.dict(loss_library.CHUNK, cpu=loss_library.CHUNK["cuda"]),
         mock.patch.object(products, "may_take", lambda dtype: False),
         mock.patch.object(blocks, "NORMS_KEEP_DTYPE", ()),
+        mock.patch.object(packing, "CHECKED_AT_ONCE", ()),
         mock.patch.object(F, "layer_norm", _layer_norm),
     ):
         yield
@@ -65,6 +67,8 @@ def _compilations(compiles: bool) -> Iterator[set[tuple[str, str]]]:
 
     with (
         mock.patch.object(triton.knobs.runtime, "jit_cache_hook", note),
+        # The padding guard runs too, on gradients that nothing computed.
+        mock.patch.object(ModelState, "padding_read", property(lambda _: None, lambda *_: None), create=True),
         mock.patch.multiple(trust, CHECKED_DEVICES=("cpu",), verdicts={}, probe=unjudged),
     ):
         yield found
@@ -74,10 +78,10 @@ def _compilations(compiles: bool) -> Iterator[set[tuple[str, str]]]:
 def _counting() -> Iterator[launches.Counter]:
     with launches.counting(through_the_driver=True) as counter, contextlib.ExitStack() as stack:
         for module, name, waits in (
-            (heads, "on_the_host", 1),
-            (trimming, "_unpad", 0),
-            (lm_loss, "plan", 0),
-            (Packing, "__init__", 0),
+            (positions, "on_the_host", 1),
+            (plan, "unpad", 0),
+            (lm_head, "plan_loss", 0),
+            (packing.Packing, "__init__", 0),
             (loss_api, "check_each", 0),  # on a GPU it asserts there
         ):
             stack.enter_context(mock.patch.object(module, name, counter.on_the_host(getattr(module, name), waits)))
@@ -91,8 +95,9 @@ def counts(case: GpuStep, prepare: Prepare, compiles: bool = True) -> dict[str, 
     Without `compiles`, kernels are only bound to their arguments, which is enough to count them.
     """
     [batch] = gpu_cases.batches(gpu_cases.examples(case, 1), 1, CPU)
-    with as_on_a_gpu(), stub_driver(TARGET, fresh=True), _compilations(compiles) as kernels, _counting() as counter:
+    with as_on_a_gpu():
         model = prepare(case, gpu_cases.base_of(case, CPU, DTYPE))
+    with as_on_a_gpu(), stub_driver(TARGET, fresh=True), _compilations(compiles) as kernels, _counting() as counter:
         step = gpu_steps.training(model, [batch], DTYPE if case.autocast else None)
         with contextlib.nullcontext() if prepare is gpu_cases.peer else gpu_steps.without_fallback(model):
             step()

@@ -16,10 +16,11 @@ from peft_kernels.backends.choice import FallbackWarning, use_backend
 from peft_kernels.bench import gpu_cases, limits, step_cases, timing
 from peft_kernels.bench.gpu_cases import Batch, GpuStep
 from peft_kernels.check.compare import GRADIENT_FACTOR, OUTPUT_FACTOR
-from peft_kernels.models import explain, unfuse
-from peft_kernels.models.record import adapted_models
-from peft_kernels.models.stand_in import VENDOR_ON_GPU
-from peft_kernels.models.trimming import untrim
+from peft_kernels.models import explain, fuse, unfuse
+from peft_kernels.models.adapters.registry import adapted_models
+from peft_kernels.models.batch.plan import STACKS
+from peft_kernels.models.layers.attention import SDPA_ON_GPU
+from peft_kernels.models.layers.blocks import unfuse_blocks
 
 BATCHES, PROFILE_TOP = 6, 12
 ERROR_TOKENS = 2048  # the most positions of the batch on which the error is taken, for plain float32 to fit
@@ -50,7 +51,7 @@ def without_fallback(model: Any) -> Iterator[None]:
     with warnings.catch_warnings(action="error", category=FallbackWarning):
         yield
     for layer in explain(model).layers:
-        if layer.backend not in ("cpu", "triton", "torch") and layer.reason != VENDOR_ON_GPU:
+        if layer.backend not in ("cpu", "triton", "torch") and layer.reason != SDPA_ON_GPU:
             raise RuntimeError(f"{layer.path} falls back to {layer.backend}: {layer.reason}")
 
 
@@ -58,12 +59,18 @@ def _loss_and_gradient(model: Any, batch: Batch, autocast: torch.dtype | None) -
     """Without dropout, whose masks differ. The outermost model alone trains, so that its loss is fused."""
     model.eval()
     for module in model.modules():
-        module.training = "trimming" in vars(module)
+        module.training = STACKS.get(module) is not None
     with torch.autocast(batch["input_ids"].device.type, autocast, enabled=autocast is not None):
         loss = model(**batch).loss
     grads = torch.autograd.grad(loss, trainable(model), materialize_grads=True)
     model.train()
     return loss.detach().double(), torch.cat([grad.flatten() for grad in grads]).double()
+
+
+def in_plain_layers(model: Any) -> Any:
+    """A copy: unfused, or if it is adapted, with its padding and its own norms, activations and dropouts."""
+    model = copy.deepcopy(model)
+    return unfuse_blocks(fuse(model, unpad=False, fused_loss=False)) if adapted_models(model) else unfuse(model)
 
 
 def errors(model: Any, batch: Batch, autocast: torch.dtype | None) -> dict[str, Any]:
@@ -75,8 +82,7 @@ def errors(model: Any, batch: Batch, autocast: torch.dtype | None) -> dict[str, 
     batch = {name: tensor[:rows] for name, tensor in batch.items()}
     with without_fallback(model):
         found = {"ours": _loss_and_gradient(model, batch, autocast)}
-    plain = copy.deepcopy(model)
-    untrim(plain) if adapted_models(plain) else unfuse(plain)
+    plain = in_plain_layers(model)
     with use_backend("reference"):
         found["plain"] = _loss_and_gradient(plain, batch, autocast)
         loss, gradient = _loss_and_gradient(plain.float(), batch, None)

@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from peft_kernels.bench import limits, peers, timing
 from peft_kernels.check.subjects import Batch
 from peft_kernels.models import fuse
-from peft_kernels.models.trimming import can_fuse_loss
+from peft_kernels.models.runtime import can_fuse_loss
 
 
 def _linear_flops(step: timing.Step) -> int:

@@ -39,11 +39,12 @@ def with_ours(model: Any, method: str, without: str | None) -> Any:
         pk.adapt(model, pk.MAM(prefix_length=16, rank=16, scale=2.0), **options)
     else:
         model = pk.fuse(with_peft(model, generates), **options)
-    for module in model.modules():
-        if without == "first tokens" and type(getattr(module, "packing_slot", None)) is int:
-            module.register_forward_hook(lambda *_: None)  # a stack that is watched gives every token
-        if without == "fused norms, activations and dropouts" and isinstance(module, pk.models.blocks.Block):
-            pk.models.swapping.unswap(module)
+    if without == "first tokens":
+        part = model.get_base_model() if hasattr(model, "get_base_model") else model
+        head = pk.models.forward.verified_head(part)
+        pk.models.patch.state.STATE[part].head = None, head._replace(first_tokens=False)
+    if without == "fused norms, activations and dropouts":
+        pk.models.layers.blocks.unfuse_blocks(model)
     return model
 
 

@@ -16,8 +16,9 @@ from torch import Tensor, nn
 
 from peft_kernels.check.compare import GRADIENT_FACTOR, OUTPUT_FACTOR, Verdict, least_error
 from peft_kernels.check.subjects import Batch
-from peft_kernels.models import fuse, unfuse, unpadding
-from peft_kernels.models.trimming import can_fuse_loss
+from peft_kernels.models import fuse, unfuse
+from peft_kernels.models.patch.context import current
+from peft_kernels.models.runtime import can_fuse_loss
 
 Tensors = dict[str, Tensor]
 
@@ -32,27 +33,20 @@ def _relus_as_in(signs: list[Tensor], model: nn.Module) -> Iterator[None]:
 
     Among a million inputs to a ReLU one is within a rounding of zero, where the gradient jumps.
     """
-    recorded, packings = iter(list(signs)), list[Any]()
+    recorded = iter(list(signs))
 
     def pin(module: nn.ReLU, args: tuple[Tensor]) -> Tensor:
-        x, sign = args[0], next(recorded, None)
+        x, sign, packed = args[0], next(recorded, None), current().packed
         if sign is None:
-            signs.append(
-                x.detach().sign() if not packings or packings[-1] is None else packings[-1].pad(x.detach().sign())
-            )
+            signs.append(x.detach().sign() if packed is None else packed["self"].queries.pad(x.detach().sign()))
             return x
         flipped = (sign * x < 0) & (x.abs() < 1e-4 * x.abs().amax(-1, keepdim=True))
         return x - 2 * x.detach() * flipped
-
-    def note_packing(layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        packings.append(unpadding.packing_of(kwargs))
 
     with contextlib.ExitStack() as hooks:
         for module in model.modules():
             if isinstance(module, nn.ReLU):
                 hooks.enter_context(module.register_forward_pre_hook(pin))
-            elif isinstance(vars(module).get("packing_slot"), unpadding.LayerSlot):
-                hooks.enter_context(module.register_forward_pre_hook(note_packing, with_kwargs=True))
         yield
 
 
@@ -113,9 +107,10 @@ def compare_model(
     eps = least_error(base.dtype, base.device.type == "cuda")
     results = {}
     signs: list[Tensor] = []
-    for name, prepare in (("fused", functools.partial(fuse, fused_loss=can_fuse_loss(base))), ("peft", unfuse)):
+    fused_loss = can_fuse_loss(base)
+    for name, prepare in (("fused", functools.partial(fuse, fused_loss=fused_loss)), ("peft", unfuse)):
         step = _step(prepare(model).eval(), batch, signs)
-        base.training = can_fuse_loss(base)  # that alone, so the run has the fused loss and still no dropout
+        base.training = fused_loss  # that alone, so the run has the fused loss and still no dropout
         results[name] = step, losses(model, batch, progress(range(steps), f"Training, {name}"))
     (ours, our_run), (plain, plain_run) = results.values()
     exact = _step(

@@ -12,9 +12,9 @@ from peft_kernels.checkpoint import base_model, files
 from peft_kernels.checkpoint.files import CheckpointError, Tensors
 from peft_kernels.checkpoint.saved import Saved
 from peft_kernels.methods import Delta
-from peft_kernels.models.adapting import Plan
-from peft_kernels.models.anatomy import Anatomy, FoundStack
-from peft_kernels.models.placing import Addition
+from peft_kernels.models.adapt import Plan
+from peft_kernels.models.spec.model_spec import ModelSpec, StackSpec
+from peft_kernels.models.tuners.base import Addition
 
 _BERT = {"self": "attention.output", "cross": "crossattention.output", "ffn": "output"}
 _BART = {"self": "attention_adapters", "cross": "cross_attention_adapters", "ffn": "output_adapters"}
@@ -42,8 +42,8 @@ _NAMES = {  # ours, and theirs
 }
 
 
-def _prefix_name(anatomy: Anatomy, stack: FoundStack, kind: str) -> str:
-    return "encoder_prefix" if len(anatomy.stacks) > 1 and stack is anatomy.stacks[0] else f"{kind}_prefix"
+def _prefix_name(spec: ModelSpec, stack: StackSpec, kind: str) -> str:
+    return "encoder_prefix" if len(spec.stacks) > 1 and stack is spec.stacks[0] else f"{kind}_prefix"
 
 
 def _bottleneck(config: dict[str, Any], kind: str, rank: int, **scope: Any) -> Delta:
@@ -57,10 +57,10 @@ def _bottleneck(config: dict[str, Any], kind: str, rank: int, **scope: Any) -> D
     )  # fmt: skip
 
 
-def _deltas(config: dict[str, Any], anatomy: Anatomy) -> Iterator[Delta]:
+def _deltas(config: dict[str, Any], spec: ModelSpec) -> Iterator[Delta]:
     architecture = config.get("architecture") or "bottleneck"
     if architecture == "union":
-        yield from (delta for part in config["configs"] for delta in _deltas(part, anatomy))
+        yield from (delta for part in config["configs"] for delta in _deltas(part, spec))
         return
     if architecture not in _REQUIRED:
         raise CheckpointError(f"the adapter is of the kind {architecture!r}; only bottlenecks and prefixes are read")
@@ -70,38 +70,39 @@ def _deltas(config: dict[str, Any], anatomy: Anatomy) -> Iterator[Delta]:
         if config.get(option, allowed[0]) not in allowed:
             raise CheckpointError(f"the adapter has {option}={config[option]!r}, which no method here has")
     offset = 0  # their layers are counted through both stacks
-    for stack in anatomy.stacks:
+    for stack in spec.stacks:
         layers = [i for i in range(len(stack.layers)) if offset + i not in config.get("leave_out", ())]
-        for kind in dict.fromkeys(sublayer.kind for _, sublayer in stack.sublayers) if layers else ():
+        for kind in dict.fromkeys(place.sublayer.kind for place in stack.places) if layers else ():
             if architecture == "prefix_tuning":
-                if kind != "ffn" and config.get(_prefix_name(anatomy, stack, kind), True):
+                if kind != "ffn" and config.get(_prefix_name(spec, stack, kind), True):
                     hidden = None if config["flat"] else config["bottleneck_size"]
                     scope: dict[str, Any] = {"stacks": stack.role, "layers": layers, "attentions": kind}
                     yield Delta("prefix", "parallel", "head", "gated", config["prefix_length"], hidden=hidden, **scope)
                 continue
-            own = "cross_adapter" if kind == "cross" and len(anatomy.stacks) > 1 else "mh_adapter"
+            own = "cross_adapter" if kind == "cross" and len(spec.stacks) > 1 else "mh_adapter"
             factors, groups = config["reduction_factor"], dict[int, list[int]]()
             for i in layers if config.get("output_adapter" if kind == "ffn" else own) else ():
                 factor = factors.get(str(offset + i), factors.get("default")) if isinstance(factors, dict) else factors
-                groups.setdefault(max(1, int(anatomy.model.config.hidden_size // factor)), []).append(i)
+                groups.setdefault(max(1, int(spec.model.config.hidden_size // factor)), []).append(i)
             yield from (_bottleneck(config, kind, rank, stacks=stack.role, layers=at) for rank, at in groups.items())
         offset += len(stack.layers)
 
 
 def _their_path(plan: Plan, addition: Addition, name: str) -> str:
     """From the base model."""
-    stack, position, _, sublayer = addition.places[0]
-    if addition.attribute in ("parallel", "sequential"):
-        host = _HOSTS[stack.model_type][sublayer.kind]
+    position, layer, sublayer = addition.site.places[0]
+    stack = next(stack for stack in plan.spec.stacks if layer in stack.layers)
+    if addition.site.attribute in ("parallel", "sequential"):
+        host = _HOSTS[plan.spec.model.config.model_type][sublayer.kind]
         return f"{stack.entry.path}.{stack.entry.layers}.{position}.{host}.adapters.{name}"
-    return f"prefix_tuning.prefix_tunings.{name}.{_prefix_name(plan.anatomy, stack, sublayer.kind)}"
+    return f"prefix_tuning.prefix_tunings.{name}.{_prefix_name(plan.spec, stack, sublayer.kind)}"
 
 
 def _converted(plan: Plan, theirs: Tensors, name: str) -> Tensors:
     # Each attention lists the prefix network again, as its "pool".
-    root = rf"^({plan.anatomy.model.base_model_prefix}|roberta)\."
+    root = rf"^({plan.spec.model.base_model_prefix}|roberta)\."
     theirs, ours = {re.sub(root, "", key): t for key, t in theirs.items() if ".pool." not in key}, {}
-    for addition in plan.additions:
+    for addition in plan.additions.values():
         path, shapes = _their_path(plan, addition, name), addition.module.state_dict()
         channels = None if "scale" in shapes else theirs.pop(f"{path}.scaling", None)
         for own, like in shapes.items():
@@ -119,11 +120,11 @@ def _converted(plan: Plan, theirs: Tensors, name: str) -> Tensors:
     return ours
 
 
-def _flexible_head(anatomy: Anatomy, options: dict[str, Any], tensors: Tensors) -> Tensors:
+def _flexible_head(spec: ModelSpec, options: dict[str, Any], tensors: Tensors) -> Tensors:
     """One that an AutoAdapterModel built from options: linear layers, which the model's own must match."""
-    model, kind = anatomy.model, options.get("head_type")
+    model, kind = spec.model, options.get("head_type")
     layers = sorted({key.rpartition(".")[0] for key in tensors}, key=lambda path: (len(path), path))
-    own = [m for m in (anatomy.lm_head() if kind == "seq2seq_lm" else anatomy.task_head()) if isinstance(m, nn.Linear)]
+    own = [m for m in (spec.lm_head if kind == "seq2seq_lm" else spec.task_head) if isinstance(m, nn.Linear)]
     pools = kind in ("classification", "multilabel_classification")
     pooler = getattr(model.base_model, "pooler", None)
     if pools and pooler is not None and not options.get("use_pooler"):  # its first layer is a pooler of its own
@@ -145,35 +146,35 @@ def _flexible_head(anatomy: Anatomy, options: dict[str, Any], tensors: Tensors) 
     return {f"{paths[pairs[key.rpartition('.')[0]]]}.{key.rpartition('.')[2]}": t for key, t in tensors.items()}
 
 
-def _add_head(folder: Path, anatomy: Anatomy, saved: Saved) -> None:
+def _add_head(folder: Path, spec: ModelSpec, saved: Saved) -> None:
     if (path := files.find(folder, "head_config.json")) is None:
         return
-    if not (anatomy.task_head() or anatomy.lm_head()):
-        warnings.warn(f"{type(anatomy.model).__name__} has no head, so the adapter's is left out", stacklevel=4)
+    if not (spec.task_head or spec.lm_head):
+        warnings.warn(f"{type(spec.model).__name__} has no head, so the adapter's is left out", stacklevel=4)
         return
     config, tensors = (
         files.read_json(path),
         files.read_tensors(folder, "model_head.safetensors", "pytorch_model_head.bin"),
     )
     if config.get("config") is not None:
-        tensors = _flexible_head(anatomy, config["config"], tensors)
+        tensors = _flexible_head(spec, config["config"], tensors)
     saved.tensors |= tensors
-    if not anatomy.task_head():
+    if not spec.task_head:
         saved.frozen |= set(tensors)
     elif labels := (config.get("config") or config).get("label2id"):
         saved.labels = {"id2label": {index: label for label, index in labels.items()}}
 
 
-def read(folder: Path, config: dict[str, Any], anatomy: Anatomy, head: bool) -> Saved:
+def read(folder: Path, config: dict[str, Any], spec: ModelSpec, head: bool) -> Saved:
     base = {"name": config.get("model_name")} | {
         key: config[key] for key in ("model_type", "hidden_size") if key in config
     }
-    base_model.check(anatomy, base, weights=False)
-    if anatomy.model.config.model_type not in _HOSTS:
+    base_model.check(spec, base, weights=False)
+    if spec.model.config.model_type not in _HOSTS:
         raise CheckpointError(f"files of the adapters library are read for these families only: {', '.join(_HOSTS)}")
-    plan = Plan(anatomy.model, list(_deltas(config["config"], anatomy)), "default", blank=True)
+    plan = Plan(spec.model, list(_deltas(config["config"], spec)), "default", blank=True)
     theirs = files.read_tensors(folder, "adapter.safetensors", "pytorch_adapter.bin")
     saved = Saved(plan.methods, plan.name, _converted(plan, theirs, config["name"]), base=base)
     if head:
-        _add_head(folder, anatomy, saved)
+        _add_head(folder, spec, saved)
     return saved

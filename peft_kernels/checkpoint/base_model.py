@@ -8,9 +8,12 @@ import torch
 from torch import Tensor
 
 from peft_kernels.checkpoint.files import CheckpointError
-from peft_kernels.models import noising, vocabulary
-from peft_kernels.models.anatomy import Anatomy
-from peft_kernels.models.wrappers import gathered, plain_key
+from peft_kernels.models.adapters.registry import base_parameters, base_state
+from peft_kernels.models.domain import noisytune, vocabulary
+from peft_kernels.models.patch.dispatch import gathered
+from peft_kernels.models.patch.torch_compat import plain_key
+from peft_kernels.models.peft_compat import peft_layers
+from peft_kernels.models.spec.model_spec import ModelSpec
 from peft_kernels.prepare.noise import Noise
 
 _SAMPLED = 32  # values of a tensor
@@ -18,11 +21,10 @@ _ROW = re.compile(r"\[(-?\d+)\]$")  # after a key, where one row is sampled
 _TOLERANCE = 2**-7  # twice what rounding to bfloat16 can do
 
 
-def _sizes(anatomy: Anatomy) -> dict[str, Any]:
-    config, layers = anatomy.model.config, [len(stack.layers) for stack in anatomy.stacks]
+def _sizes(spec: ModelSpec) -> dict[str, Any]:
+    config, layers = spec.model.config, [len(stack.layers) for stack in spec.stacks]
     sizes = {"hidden_size": config.hidden_size, "num_attention_heads": config.num_attention_heads, "layers": layers}
-    peft_layers = sum(hasattr(module, "adapter_layer_names") for module in anatomy.model.modules())
-    return {"model_type": config.model_type, **sizes, "peft_layers": peft_layers}
+    return {"model_type": config.model_type, **sizes, "peft_layers": len(peft_layers(spec.model))}
 
 
 def _sample(state: Mapping[str, Tensor], key: str) -> tuple[Tensor, range] | None:
@@ -37,38 +39,38 @@ def _sample(state: Mapping[str, Tensor], key: str) -> tuple[Tensor, range] | Non
     return values[::step][:_SAMPLED].float().cpu(), indices[:_SAMPLED]
 
 
-def _telling_keys(anatomy: Anatomy, left_out: Container[str]) -> Iterator[str]:
+def _telling_keys(spec: ModelSpec, left_out: Container[str]) -> Iterator[str]:
     """Each stack's first and last layer; the embeddings and the LM head, whose last rows may be new ones; and a tensor
     that shows each noise."""
-    model = anatomy.model
-    paths = {module: plain_key(path) for path, module in model.named_modules()}
-    for stack in anatomy.stacks:
+    model = spec.model
+    paths = {module: plain_key(path) for module, path in spec.paths.items()}
+    for stack in spec.stacks:
         first, *_, last = (*stack.layers, *stack.layers)
-        for layer, sublayer in stack.sublayers:
+        for _, layer, sublayer in stack.places:
             if layer in (first, last):
                 yield from (f"{paths[layer]}.{at}.weight" for at in (*sublayer.inputs, sublayer.output, sublayer.norm))
     grown = vocabulary.of(model)
     row = -1 if grown is None else max(set(range(grown.first)) - set(grown.blended), default=0)
-    tables = [module for module in (model.get_input_embeddings(), *anatomy.lm_head()) if module in paths]
+    tables = [module for module in (model.get_input_embeddings(), *spec.lm_head) if module in paths]
     lengths = {module: getattr(module, "num_embeddings", getattr(module, "out_features", 0)) for module in tables}
     for module in tables:
         yield f"{paths[module]}.weight[{row if lengths[module] == lengths[tables[0]] else -1}]"
     growing = set() if grown is None else set(vocabulary.Tables(model).parameters.values())
-    for noise in noising.noises(model):
-        found = (keys[0] for name, keys, p in noising.pretrained(model) if noise.stds.get(name) and p not in growing)
+    for noise in noisytune.noises(model):
+        found = (keys[0] for name, keys, p in noisytune.pretrained(model) if noise.stds.get(name) and p not in growing)
         yield from [key for key in found if key in left_out][:1]
 
 
-def describe(anatomy: Anatomy, state: Mapping[str, Tensor], saved: Container[str]) -> dict[str, Any]:
+def describe(spec: ModelSpec, state: Mapping[str, Tensor], saved: Container[str]) -> dict[str, Any]:
     """With values from some of the tensors that the checkpoint does not hold."""
-    named = [(plain_key(key), p) for key, p in anatomy.model.named_parameters(remove_duplicate=False)]
+    named = [(plain_key(key), p) for key, p in base_parameters(spec.model, tied=True).items()]
     held = {parameter for key, parameter in named if key in saved}
     left_out, samples = {key for key, parameter in named if parameter not in held}, {}
-    for key in _telling_keys(anatomy, left_out):
+    for key in _telling_keys(spec, left_out):
         if _ROW.sub("", key) in left_out and (found := _sample(state, key)) is not None:
             samples[key] = [float(f"{value:.5g}") for value in found[0].nan_to_num().tolist()]
-    known = {"name": anatomy.model.config.name_or_path, "class": type(anatomy.model).__name__}
-    return known | _sizes(anatomy) | {"samples": samples}
+    known = {"name": spec.model.config.name_or_path, "class": type(spec.model).__name__}
+    return known | _sizes(spec) | {"samples": samples}
 
 
 def _under_any_head(model: Any, by_key: Mapping[str, Any]) -> dict[str, Any]:
@@ -80,8 +82,8 @@ def _under_any_head(model: Any, by_key: Mapping[str, Any]) -> dict[str, Any]:
 
 def _errors(model: Any, base: Mapping[str, Any], noises: Sequence[Noise]) -> dict[str, float]:
     """How far each sampled tensor would be from the base's, relative to its size, if it had these noises too."""
-    state, errors = _under_any_head(model, model.state_dict()), {}
-    names = _under_any_head(model, {key: name for name, keys, _ in noising.pretrained(model) for key in keys})
+    state, errors = _under_any_head(model, base_state(model)), {}
+    names = _under_any_head(model, {key: name for name, keys, _ in noisytune.pretrained(model) for key in keys})
     for key, values in base.get("samples", {}).items():
         if (sample := _sample(state, key)) is not None:
             (found, indices), name, expected = sample, names.get(_ROW.sub("", key), ""), torch.tensor(values)
@@ -92,25 +94,25 @@ def _errors(model: Any, base: Mapping[str, Any], noises: Sequence[Noise]) -> dic
     return errors
 
 
-def check(anatomy: Anatomy, base: Mapping[str, Any], weights: bool, noises: Sequence[Noise] = ()) -> list[Noise]:
+def check(spec: ModelSpec, base: Mapping[str, Any], weights: bool, noises: Sequence[Noise] = ()) -> list[Noise]:
     """Raise unless the model agrees with what is known of the base. Returns the noises that it still lacks.
 
     A model that was saved whole has its noise in its weights, and no record of it.
     """
     origin = f"the adapter was trained on {base.get('name') or 'a model'}"
-    for name, value in _sizes(anatomy).items():
+    for name, value in _sizes(spec).items():
         if base.get(name, value) != value:
             raise CheckpointError(f"wrong base: {origin} with {name} {base[name]!r}, and this model has {value!r}")
-    sampled = _under_any_head(anatomy.model, base.get("samples", {}))
-    shown = {name for name, keys, _ in noising.pretrained(anatomy.model) if any(key in sampled for key in keys)}
-    for noise in noising.noises(anatomy.model) if weights and sampled else ():
+    sampled = _under_any_head(spec.model, base.get("samples", {}))
+    shown = {name for name, keys, _ in noisytune.pretrained(spec.model) if any(key in sampled for key in keys)}
+    for noise in noisytune.noises(spec.model) if weights and sampled else ():
         if noise not in noises and shown.isdisjoint(noise.stds):  # the samples tell of any other
             raise CheckpointError(
                 f"wrong base: {origin} without this model's noise; pass check_base=False if that is meant"
             )
-    lacking = [noise for noise in noises if noise not in noising.noises(anatomy.model)]
-    errors = _errors(anatomy.model, base, lacking)
-    as_it_is = _errors(anatomy.model, base, ()).values() if lacking else ()
+    lacking = [noise for noise in noises if noise not in noisytune.noises(spec.model)]
+    errors = _errors(spec.model, base, lacking)
+    as_it_is = _errors(spec.model, base, ()).values() if lacking else ()
     if as_it_is and max(as_it_is) <= _TOLERANCE and sum(as_it_is) < sum(errors.values()):
         return []
     for key in (key for key, error in errors.items() if weights and error > _TOLERANCE):

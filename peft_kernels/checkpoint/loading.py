@@ -11,15 +11,18 @@ from torch import nn
 from peft_kernels.checkpoint import adapters_format, base_model, files, own_format, peft_format, preparation, saving
 from peft_kernels.checkpoint.files import CheckpointError, Folder, Tensors
 from peft_kernels.checkpoint.saved import Saved
-from peft_kernels.models import own_heads, roster
-from peft_kernels.models.adapting import Plan
-from peft_kernels.models.anatomy import Anatomy
-from peft_kernels.models.trimming import options_for
+from peft_kernels.models import runtime
+from peft_kernels.models.adapt import Plan
+from peft_kernels.models.adapters import task_heads
+from peft_kernels.models.adapters.registry import base_parameters, base_state
+from peft_kernels.models.patch.dispatch import shared_out
+from peft_kernels.models.patch.state import Options, locked, records
+from peft_kernels.models.spec.model_spec import ModelSpec
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def _read(folder: Path, anatomy: Anatomy, head: bool) -> Saved:
+def _read(folder: Path, spec: ModelSpec, head: bool) -> Saved:
     if not folder.is_dir():
         raise FileNotFoundError(errno.ENOENT, "a checkpoint is a folder on this machine, and this is none", str(folder))
     if (path := files.own_config(folder)) is not None:
@@ -29,18 +32,18 @@ def _read(folder: Path, anatomy: Anatomy, head: bool) -> Saved:
     config = files.read_json(path)
     try:
         if "peft_type" in config:
-            return peft_format.read(folder, config, anatomy)
-        return adapters_format.read(folder, config, anatomy, head)
+            return peft_format.read(folder, config, spec)
+        return adapters_format.read(folder, config, spec, head)
     except CheckpointError:
         raise
     except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError, re.error) as error:
         raise CheckpointError(f"{path} describes no adapter that can be read ({error!r})") from error
 
 
-def _base_tensors(anatomy: Anatomy, saved: Saved, added: dict[str, torch.Size], head: bool) -> Tensors:
+def _base_tensors(spec: ModelSpec, saved: Saved, added: dict[str, torch.Size], head: bool) -> Tensors:
     """Check every tensor's place, and return those that go into the model as it is."""
-    model, origin = anatomy.model, saved.base.get("class") or "the adapter's model"
-    state, heads = model.state_dict(), saving.head_keys(anatomy)
+    model, origin = spec.model, saved.base.get("class") or "the adapter's model"
+    state, heads = base_state(model), saving.head_keys(spec)
     state |= {key: torch.empty(shape, device="meta") for key, shape in preparation.trained_shapes(model, saved).items()}
     if missing := [key for key in added if key not in saved.tensors]:
         raise CheckpointError(
@@ -71,7 +74,7 @@ def _base_tensors(anatomy: Anatomy, saved: Saved, added: dict[str, torch.Size], 
 def _once_each(model: nn.Module, written: Tensors, is_ours: bool) -> Tensors:
     """A tied weight under its first name. Other libraries may have trained one of its uses apart from the rest."""
     names: dict[nn.Parameter, list[str]] = {}
-    for key, parameter in model.named_parameters(remove_duplicate=False):
+    for key, parameter in base_parameters(model, tied=True).items():
         names.setdefault(parameter, []).append(key)
     written = dict(written)
     for parameter, keys in names.items():
@@ -89,7 +92,7 @@ def _once_each(model: nn.Module, written: Tensors, is_ours: bool) -> Tensors:
 
 def _beside_others(model: nn.Module, written: Tensors, heads: set[str]) -> Tensors:
     """What the base holds already is no change."""
-    state, own = model.state_dict(), heads.union(filter(own_heads.is_pooler, written))
+    state, own = base_state(model), heads.union(filter(task_heads.is_pooler, written))
     written = {key: t for key, t in written.items() if key in own or not torch.equal(t.to(state[key]), state[key])}
     if shared := set(written) & set(getattr(model, "changed_weights", ())):
         raise CheckpointError(f"wrong base: the adapter has other values for {min(shared)}, which all adapters share")
@@ -126,23 +129,29 @@ def load(
         check_base: False accepts a model of the right shape whose weights are not those that the adapter had.
         unpad, fused_loss, label_smoothing: as for `fuse`.
     """
-    anatomy, options = (
-        Anatomy(model),
-        options_for(model, unpad=unpad, fused_loss=fused_loss, label_smoothing=label_smoothing),
-    )
-    if any(parameter.is_meta for parameter in model.parameters()):
+    with locked(model):
+        spec = ModelSpec.for_adapting(model)
+        options = runtime.options_for(model, unpad=unpad, fused_loss=fused_loss, label_smoothing=label_smoothing)
+        _load(spec, Path(folder), name, head, check_base, options)
+        runtime.warn_of_idle_options(model, options)
+    return model
+
+
+def _load(spec: ModelSpec, folder: Path, name: str, head: bool, check_base: bool, options: Options) -> None:
+    model = spec.model
+    if any(parameter.is_meta for parameter in base_parameters(model).values()):
         raise ValueError("the model has parameters on the meta device, which cannot take a checkpoint's values")
-    saved = _read(Path(folder), anatomy, head)
-    noises = base_model.check(anatomy, saved.base, check_base, saved.noises)
+    saved = _read(folder, spec, head)
+    noises = base_model.check(spec, saved.base, check_base, saved.noises)
     preparation.check_noise(model, noises)
     if not saved.methods and saved.vocabulary is not None:
         with preparation.with_room(model, saved):
             preparation.carry_out(model, saved, noises)
-        return model
+        return
     with preparation.with_room(model, saved):
-        plan, heads = Plan(model, saved.methods, name, blank=True), saving.head_keys(anatomy)
-        written = _once_each(model, _base_tensors(anatomy, saved, plan.shapes(saved.name), head), saved.is_ours)
-        written = _beside_others(model, written, heads) if roster.records(model) else written
+        plan, heads = Plan(model, saved.methods, name, blank=True), saving.head_keys(spec)
+        written = _once_each(model, _base_tensors(spec, saved, plan.shapes(saved.name), head), saved.is_ours)
+        written = _beside_others(model, written, heads) if records(model) else written
         labels = _labels(saved) if heads & set(written) else {}
         changed = [key for key in written if key not in heads and key not in preparation.trained_shapes(model, saved)]
         plan.fill(saved.tensors, saved.name)
@@ -150,10 +159,11 @@ def load(
 
     preparation.carry_out(model, saved, noises)
     plan.carry_out(options, changed)
-    model.load_state_dict(written, strict=False)
-    for key, parameter in model.named_parameters(remove_duplicate=False):
+    for key, tensor in base_state(model).items():
+        if key in written:
+            tensor.copy_(shared_out(written[key], tensor))
+    for key, parameter in base_parameters(model, tied=True).items():
         if key in written and key not in saved.frozen:
             parameter.requires_grad_(True)
-    anatomy.model.config.update(labels)
+    spec.model.config.update(labels)
     saving.attach(model)
-    return model

@@ -8,10 +8,10 @@ from typing import Any
 from peft_kernels.checkpoint import files, peft_format, preparation
 from peft_kernels.checkpoint.files import CheckpointError
 from peft_kernels.checkpoint.saved import Saved
-from peft_kernels.methods import BitFit, Delta, HyperGrid, Primitive, Prompt
+from peft_kernels.methods import Primitive
+from peft_kernels.models.tuners import TUNERS
 
 FORMAT = 1
-_METHODS = {kind.__name__: kind for kind in (Delta, HyperGrid, Prompt, BitFit)}
 _FIELDS = {"name": str, "methods": list, "base": dict, "labels": dict, "tensors": list, "frozen": list, "files": list}
 
 
@@ -28,8 +28,9 @@ def config_of(saved: Saved) -> dict[str, Any]:
 
 
 def _methods(entries: Sequence[Any], path: Path) -> tuple[Primitive, ...]:
+    kinds = {tuner.method.__name__: tuner.method for tuner in TUNERS}
     try:
-        return tuple(_METHODS[entry["type"]](**{k: v for k, v in entry.items() if k != "type"}) for entry in entries)
+        return tuple(kinds[entry["type"]](**{k: v for k, v in entry.items() if k != "type"}) for entry in entries)
     except (KeyError, TypeError, ValueError) as error:
         raise CheckpointError(f"{path} describes a method that is not valid: {error}") from error
 

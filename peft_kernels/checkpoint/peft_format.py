@@ -12,10 +12,10 @@ from peft_kernels.checkpoint import files
 from peft_kernels.checkpoint.files import CheckpointError, Tensors
 from peft_kernels.checkpoint.saved import Saved
 from peft_kernels.methods import Delta, LoRA
-from peft_kernels.models.anatomy import Anatomy
-from peft_kernels.models.linears import LINEARS
-from peft_kernels.models.record import active, added_parameters
-from peft_kernels.models.wrappers import plain_key
+from peft_kernels.models.adapters.registry import base_modules, base_state
+from peft_kernels.models.patch.torch_compat import plain_key
+from peft_kernels.models.spec.model_spec import ModelSpec
+from peft_kernels.models.spec.probe import LINEARS
 
 _ROOT = "base_model.model."
 _MATRICES = {"lora_A.weight": "down", "lora_B.weight": "up"}
@@ -53,18 +53,19 @@ def _whole_modules(keys: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(".".join(p[: p.index("pooler") + 1] if "pooler" in p else p[:1]) for p in paths))
 
 
-def export(anatomy: Anatomy, saved: Saved, head: set[str]) -> dict[str, Any] | None:
+def export(spec: ModelSpec, saved: Saved, head: set[str]) -> dict[str, Any] | None:
     """peft's two files. None unless the checkpoint is LoRA and `head`, which counts a pooler, on an unchanged base."""
-    model = anatomy.model
+    model = spec.model
     if saved.base.get("peft_layers") or saved.noises or saved.vocabulary:
         return None
     if not all(isinstance(method, Delta) and method.form == "lora" for method in saved.methods):
         return None
-    hosts = {plain_key(path): module for path, module in model.named_modules() if active(module, "lora") is not None}
+    hosts: dict[str, Any] = {
+        plain_key(path): m for m, path in spec.paths.items() if saved.name in getattr(m, "lora", ())
+    }
     rest = {key: tensor for key, tensor in saved.tensors.items() if key.rsplit(".", 3)[0] not in hosts}
     whole = _whole_modules(rest)
-    added = added_parameters(model)
-    keys = (plain_key(key) for key, tensor in model.state_dict(keep_vars=True).items() if tensor not in added)
+    keys = map(plain_key, base_state(model))
     inside = {key for key in keys if key.startswith(tuple(f"{w}." for w in whole))}
     if (
         not head.issuperset(rest)
@@ -105,19 +106,19 @@ def _by_pattern(config: dict[str, Any], patterns: str, default: str, path: str) 
     return next(matching, config.get(default, 8))
 
 
-def _targeted(anatomy: Anatomy, config: dict[str, Any]) -> list[str]:
+def _targeted(spec: ModelSpec, config: dict[str, Any]) -> list[str]:
     """The layers' matrices that peft would adapt, where that is plain from the configuration."""
     targets = config.get("target_modules")
     if not targets or any(config.get(name) not in (None, []) for name in ("exclude_modules", "layers_to_transform")):
         return []
     pattern = targets if isinstance(targets, str) else rf"(.*\.)?({'|'.join(map(re.escape, targets))})"
     whole = "|".join(map(re.escape, config.get("modules_to_save") or ["?"]))
-    layers = {module for stack in anatomy.stacks for layer in stack.layers for module in layer.modules()}
-    paths = (path for path, m in anatomy.model.named_modules() if m in layers and isinstance(m, LINEARS))
+    layers = {module for stack in spec.stacks for layer in stack.layers for module in base_modules(layer)}
+    paths = (path for m, path in spec.paths.items() if m in layers and isinstance(m, LINEARS))
     return [p for p in paths if re.fullmatch(pattern, p) and not re.fullmatch(rf"(.*\.)?({whole})(\..*)?", p)]
 
 
-def read(folder: Path, config: dict[str, Any], anatomy: Anatomy) -> Saved:
+def read(folder: Path, config: dict[str, Any], spec: ModelSpec) -> Saved:
     if config["peft_type"] != "LORA":
         raise CheckpointError(f"{folder} holds peft's {config['peft_type']}, and only its LoRA is read; {_INSTEAD}")
     for option in (option for option, value in config.items() if value and option not in _UNDERSTOOD):
@@ -130,9 +131,9 @@ def read(folder: Path, config: dict[str, Any], anatomy: Anatomy) -> Saved:
     found = [key.split(".lora.default.")[0] for key in tensors if ".lora.default." in key]
     if not found:
         raise CheckpointError(f"{folder} is damaged: it has no LoRA matrix")
-    modules = dict(anatomy.model.named_modules())
+    modules = {path: module for module, path in spec.paths.items()}
     groups: dict[tuple[int, float], list[str]] = {}
-    for path in dict.fromkeys(found + _targeted(anatomy, config)):
+    for path in dict.fromkeys(found + _targeted(spec, config)):
         if not isinstance(modules.get(path), LINEARS):
             raise CheckpointError(f"wrong base: the adapter has a LoRA on {path}, which is no linear layer here")
         rank = _by_pattern(config, "rank_pattern", "r", path)

@@ -14,9 +14,11 @@ from torch import Tensor
 from peft_kernels.checkpoint import files
 from peft_kernels.checkpoint.files import CheckpointError, Tensors
 from peft_kernels.checkpoint.saved import Saved
-from peft_kernels.models import noising, roster, vocabulary
-from peft_kernels.models.vocabulary import Tables, Vocabulary
-from peft_kernels.models.wrappers import gathered, plain_key
+from peft_kernels.models.domain import noisytune, vocabulary
+from peft_kernels.models.domain.vocabulary import Tables, Vocabulary
+from peft_kernels.models.patch.dispatch import gathered
+from peft_kernels.models.patch.state import records
+from peft_kernels.models.patch.torch_compat import plain_key
 from peft_kernels.prepare.lexicon import Lexicon
 from peft_kernels.prepare.noise import Noise
 
@@ -88,10 +90,10 @@ def _check_tokenizer(path: Path, grown: Vocabulary) -> None:
 
 
 def check_noise(model: Any, noises: list[Noise]) -> None:
-    if noises and roster.records(model):
+    if noises and records(model):
         raise CheckpointError("the adapter was trained on a base with noise, which would change the other adapters'")
     for noise in noises:
-        noising.check_plain({name: p for name, _, p in noising.pretrained(model) if name in noise.stds})
+        noisytune.check_plain({name: p for name, _, p in noisytune.pretrained(model) if name in noise.stds})
 
 
 @contextlib.contextmanager
@@ -101,7 +103,7 @@ def with_room(model: Any, saved: Saved) -> Iterator[None]:
     if grown is None:
         yield
         return
-    if roster.records(model):
+    if records(model):
         raise CheckpointError("the checkpoint expands the vocabulary, so it cannot share a base with another adapter")
     tables = Tables(model)
     tables.check_whole()
@@ -136,9 +138,9 @@ def carry_out(model: Any, saved: Saved, noises: list[Noise]) -> None:
         model.vocabulary = grown
     for noise in saved.noises:
         if noise in noises:
-            noising.add(model, noise)
-        elif noise not in noising.noises(model):
-            noising.remember(model, noise)
+            noisytune.add(model, noise)
+        elif noise not in noisytune.noises(model):
+            noisytune.remember(model, noise)
     if grown is not None:
         tables = Tables(model)
         for role, key in tables.keys().items():

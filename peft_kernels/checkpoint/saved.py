@@ -5,7 +5,7 @@ from typing import Any
 
 from peft_kernels.checkpoint.files import Tensors
 from peft_kernels.methods import Primitive
-from peft_kernels.models.vocabulary import Vocabulary
+from peft_kernels.models.domain.vocabulary import Vocabulary
 from peft_kernels.prepare.noise import Noise
 
 

@@ -1,9 +1,7 @@
 """`save`, and the `save_pretrained` through which a Trainer writes an adapted model's checkpoints."""
 
-import contextlib
-import functools
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +11,17 @@ from torch import Tensor, nn
 from peft_kernels.checkpoint import base_model, files, own_format, peft_format, preparation
 from peft_kernels.checkpoint.files import Folder
 from peft_kernels.checkpoint.saved import Saved
-from peft_kernels.models import noising, own_heads, roster, vocabulary
-from peft_kernels.models.anatomy import Anatomy
-from peft_kernels.models.changes import HELD
-from peft_kernels.models.fusing import check_module, peft_models
-from peft_kernels.models.record import Named, adapted_models, added_parameters
-from peft_kernels.models.swapping import is_sharded
-from peft_kernels.models.wrappers import gathered, plain_key
+from peft_kernels.models.adapters import lifecycle, task_heads
+from peft_kernels.models.adapters.registry import adapted_models, base_parameters, base_state, containers
+from peft_kernels.models.domain import noisytune, vocabulary
+from peft_kernels.models.patch import hf_compat, patch_set
+from peft_kernels.models.patch.dispatch import gathered
+from peft_kernels.models.patch.state import STATE, locked, records
+from peft_kernels.models.patch.torch_compat import is_sharded, plain_key
+from peft_kernels.models.peft_compat import check_module, peft_models
+from peft_kernels.models.spec.model_spec import ModelSpec
+
+Checkpoint = tuple[dict[str, Any], dict[str, Any]]  # its configuration, and its files by name
 
 
 def the_adapted(model: nn.Module, action: str, instead: str) -> Any:
@@ -35,40 +37,42 @@ def the_adapted(model: nn.Module, action: str, instead: str) -> Any:
     return found[0]
 
 
-def head_keys(anatomy: Anatomy) -> set[str]:
-    head = {parameter for module in anatomy.task_head() for parameter in module.parameters(recurse=False)}
-    return {plain_key(key) for key, parameter in anatomy.model.named_parameters() if parameter in head}
+def head_keys(spec: ModelSpec) -> set[str]:
+    head = {parameter for module in spec.task_head for parameter in module.parameters(recurse=False)}
+    return {plain_key(key) for key, parameter in base_parameters(spec.model).items() if parameter in head}
 
 
-def _pooler_keys(model: Any) -> dict[str, bool]:
+def _pooler_keys(model: nn.Module) -> dict[str, bool]:
     """With whether each came from the base's checkpoint. A pooler that did not was drawn at random."""
-    added = added_parameters(model)
-    found = ((plain_key(key), parameter) for key, parameter in model.named_parameters() if parameter not in added)
-    return {key: getattr(p, "_is_hf_initialized", False) for key, p in found if own_heads.is_pooler(key)}
+    found = base_parameters(model).items()
+    return {plain_key(key): hf_compat.is_pretrained(p) for key, p in found if task_heads.is_pooler(key)}
 
 
-def _added_keys(model: Any, everyones: bool = False) -> list[str]:
-    """The active adapter's, or everyone's."""
-    nameds = ((path, module) for path, module in model.named_modules() if isinstance(module, Named))
-    own = ((path, name, m) for path, named in nameds for name, m in named.items() if everyones or name == named._active)
-    return [plain_key(f"{path}.{name}.{key}") for path, name, module in own for key in module.state_dict()]
+def _added_keys(model: nn.Module, only: str | None = None) -> list[str]:
+    """Of one adapter's modules, or of everyone's."""
+    own = ((path, name, named) for _, path, named in containers(model) for name in ([only] if only else named))
+    return [
+        plain_key(f"{path}.{name}.{key}")
+        for path, name, named in own
+        if name in named
+        for key in named[name].state_dict()
+    ]
 
 
-def _keys(anatomy: Anatomy) -> tuple[list[str], set[str]]:
-    """Those to save, and those of them that belong to the base model and do not train."""
-    model, record = anatomy.model, anatomy.model.adapter_record
-    added, spare = _added_keys(model), set(_added_keys(model, everyones=True))
-    learning = (key for key, p in model.named_parameters() if p.requires_grad or record.trains_backbone)
-    trained = head_keys(anatomy).union(map(plain_key, (*learning, *vocabulary.trained_rows(model))))
+def _base_keys(spec: ModelSpec) -> tuple[list[str], set[str]]:
+    """The base model's keys to save, and those of them that do not train."""
+    model, record, parameters = spec.model, spec.model.adapter_record, base_parameters(spec.model)
+    learning = (key for key, p in parameters.items() if p.requires_grad or record.trains_backbone)
+    trained = head_keys(spec).union(map(plain_key, (*learning, *vocabulary.trained_rows(model))))
     frozen = {*record.changed, *(key for key, pretrained in _pooler_keys(model).items() if not pretrained)} - trained
     if record.trains_backbone:
-        frozen = {plain_key(key) for key, p in model.named_parameters() if not p.requires_grad} & set(record.frozen)
-    return [*added, *sorted((trained | frozen) - spare)], frozen - spare
+        frozen = {plain_key(key) for key, p in parameters.items() if not p.requires_grad} & STATE[model].registry.frozen
+    return sorted(trained | frozen), frozen
 
 
-def _saved(anatomy: Anatomy, state: Mapping[str, Tensor], tensors: files.Tensors, **fields: Any) -> Saved:
-    model, base = anatomy.model, base_model.describe(anatomy, state, tensors)
-    fields |= {"noises": noising.noises(model), "vocabulary": vocabulary.of(model)}
+def _saved(spec: ModelSpec, state: Mapping[str, Tensor], tensors: files.Tensors, **fields: Any) -> Saved:
+    model, base = spec.model, base_model.describe(spec, state, tensors)
+    fields |= {"noises": noisytune.noises(model), "vocabulary": vocabulary.of(model)}
     return Saved(tensors=tensors, base=base, rows=preparation.rows_of(model, state, tensors), **fields)
 
 
@@ -83,45 +87,61 @@ def _write_vocabulary(model: Any, folder: Folder, writes: bool) -> None:
             "write it whole with save_pretrained",
             stacklevel=3,
         )
-    saved = _saved(Anatomy(model), state, {}, methods=(), name="default")
+    saved = _saved(ModelSpec.for_adapting(model), state, {}, methods=(), name="default")
     if writes:
         files.write(Path(folder), own_format.config_of(saved), preparation.files_of(saved))
 
 
-def _write(model: Any, folder: Folder, state: Mapping[str, Tensor] | None, writes: bool, resumable: bool) -> None:
-    anatomy, config = Anatomy(model), model.config
-    state = {plain_key(key): tensor for key, tensor in (model.state_dict() if state is None else state).items()}
-    keys, frozen = _keys(anatomy)
-    if not set(model.modules()).issuperset(addition.module for addition in model.adapter_record.additions):
+def _snapshot(model: Any, state: Mapping[str, Tensor] | None, resumable: bool) -> Checkpoint:
+    """Of the active adapter."""
+    spec, config, record = ModelSpec(model), model.config, model.adapter_record
+    own = {path: named for _, path, named in containers(model) if record.name in named}
+    if state is None:
+        if resumable or any(map(is_sharded, spec.paths)):  # FSDP2's hooks put its shards back
+            state = model.state_dict()
+        else:
+            state = base_state(model)
+            for path, named in own.items():
+                state |= named[record.name].state_dict(prefix=f"{path}.{record.name}.")
+    state, (keys, frozen) = {plain_key(key): tensor for key, tensor in state.items()}, _base_keys(spec)
+    if len(own) < len(record.sites):
         raise ValueError(
             "a layer was replaced after adapt, and its part of the adapter with it; resize the embeddings or swap "
             "layers before adapting"
         )
-    for key in keys:
+    for key in (keys := [*_added_keys(model, record.name), *keys]):
         if key not in state or state[key].is_meta or not state[key].numel():
             raise ValueError(f"there is nothing to save for {key}: it is on the meta device, or sharded out of reach")
     tensors = {key: gathered(state[key]).detach().cpu().contiguous() for key in keys}
-    spare = [key for key in _added_keys(model, everyones=True) if resumable and key not in tensors]
+    spare = [key for key in _added_keys(model) if key not in tensors] if resumable else []
     others = {key: gathered(state[key]).detach().cpu().contiguous() for key in spare}  # for a Trainer to resume from
-    labels = {"id2label": config.id2label, "problem_type": config.problem_type} if anatomy.task_head() else {}
-    record = model.adapter_record
-    saved = _saved(anatomy, state, tensors, methods=record.methods, name=record.name, frozen=frozen, labels=labels)
+    labels = {"id2label": config.id2label, "problem_type": config.problem_type} if spec.task_head else {}
+    saved = _saved(spec, state, tensors, methods=record.methods, name=record.name, frozen=frozen, labels=labels)
+    content = peft_format.export(spec, saved, head_keys(spec) | set(_pooler_keys(model))) or {}
+    if resumable or len(content.get(files.PEFT_WEIGHTS, ())) != len(tensors):  # peft has no learned scale
+        content[files.WEIGHTS] = tensors | others
+    return own_format.config_of(saved) | ({"others": list(others)} if others else {}), content | preparation.files_of(
+        saved
+    )
+
+
+def _write(
+    model: Any, folder: Folder, name: str | None, writes: bool, state: Mapping[str, Tensor] | None = None,
+    resumable: bool = False,
+) -> None:  # fmt: skip
+    """Another adapter is active only while the model's calls wait, and they do not wait for the disk."""
+    if name is None:
+        checkpoint = STATE[model].lock.read(lambda: _snapshot(model, state, resumable))
+    else:
+        with locked(model):
+            before = model.adapter_record.name
+            lifecycle.switch(model, name)
+            try:
+                checkpoint = _snapshot(model, state, resumable)
+            finally:
+                lifecycle.switch(model, before)
     if writes:
-        content = peft_format.export(anatomy, saved, head_keys(anatomy) | set(_pooler_keys(model))) or {}
-        if resumable or len(content.get(files.PEFT_WEIGHTS, ())) != len(tensors):  # peft has no learned scale
-            content[files.WEIGHTS] = tensors | others
-        content |= preparation.files_of(saved)
-        files.write(Path(folder), own_format.config_of(saved) | ({"others": list(others)} if others else {}), content)
-
-
-@contextlib.contextmanager
-def _switched(model: Any, name: str | None) -> Iterator[None]:
-    before = model.adapter_record.name
-    roster.switch(model, before if name is None else name)
-    try:
-        yield
-    finally:
-        roster.switch(model, before)
+        files.write(Path(folder), *checkpoint)
 
 
 def save(model: nn.Module, folder: Folder, name: str | None = None) -> None:
@@ -134,13 +154,12 @@ def save(model: nn.Module, folder: Folder, name: str | None = None) -> None:
     """
     check_module(model)
     writes = not dist.is_available() or not dist.is_initialized() or dist.get_rank() == 0
-    inner = noising.unwrapped(model)
+    inner = noisytune.unwrapped(model)
     if name is None and vocabulary.of(inner) and not adapted_models(model) and not peft_models(model):
         _write_vocabulary(inner, folder, writes)
     else:
-        with _switched(adapted := the_adapted(model, "save", "save_pretrained"), name):
-            _write(adapted, folder, None, writes, False)
-    if any(hasattr(parameter, "full_tensor") for parameter in model.parameters()):
+        _write(the_adapted(model, "save", "save_pretrained"), folder, name, writes)
+    if any(hasattr(parameter, "full_tensor") for parameter in base_parameters(model).values()):
         dist.barrier()
 
 
@@ -153,15 +172,14 @@ def _save_pretrained(
 ) -> None:
     if unknown := set(options) - {"safe_serialization", "save_function"}:  # those do nothing in transformers either
         raise TypeError(f"an adapted model saves its adapter alone, and has no option {min(unknown)}")
-    _write(model, save_directory, state_dict, is_main_process, resumable=True)
-    for name in (name for name in roster.records(model) if name != model.adapter_record.name):
+    _write(model, save_directory, None, is_main_process, state_dict, resumable=True)
+    for name in [name for name in records(model) if name != model.adapter_record.name]:
         if state_dict is None or not any(map(is_sharded, model.modules())):  # only some ranks have a gathered state
-            with _switched(model, name):
-                _write(model, Path(save_directory, name), None, is_main_process, resumable=False)
+            _write(model, Path(save_directory, name), name, is_main_process)
 
 
-def attach(model: Any) -> None:
+def attach(model: nn.Module) -> None:
     """Make `save_pretrained` write the adapter. A Trainer then resumes from that, and expects no other key in it."""
-    left_out = set(model.state_dict()).difference(_keys(Anatomy(model))[0], _added_keys(model, everyones=True))
-    saver = functools.partial(_save_pretrained, model)
-    HELD.change(model, save_pretrained=saver, _keys_to_ignore_on_save=left_out)
+    left_out = set(map(plain_key, base_state(model))).difference(_base_keys(ModelSpec(model))[0])
+    patch_set.override(model, "save_pretrained", _save_pretrained, lasting=True)
+    patch_set.set_lasting(model, **{hf_compat.NOT_SAVED: left_out})

@@ -60,8 +60,8 @@ def run_model(args: argparse.Namespace) -> int:
         for name, result in report["contenders"].items()
     )
     common.print_table(machine, ["forward and backward", "ms", "saved, MiB", "peak, MiB"], rows)
-    print(f"{report['speedup']:.2f}× as fast, by the median of {args.rounds} rounds. {layers}")
-    print(f"The limit, of the linear layers' products alone: {report['limit_ms']:.0f} ms.")
+    print(f"{report['speedup']:.2f}× as fast, by the median of {args.rounds} rounds.\n{layers}")
+    print(f"The limit, of the linear layers' matmuls alone: {report['limit_ms']:.0f} ms.")
     common.write_json(args.json, {"machine": machine, "rounds": args.rounds, **report})
     return 0
 

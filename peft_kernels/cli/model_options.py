@@ -64,10 +64,9 @@ def load(args: argparse.Namespace, dtype: torch.dtype, padded: bool) -> tuple[An
 def fused_layers(model: Any) -> str:
     """How much of the model runs on kernels, and why the rest does not. The model is left unfused."""
     models = importlib.import_module("peft_kernels.models")
-    layers = models.explain(models.fuse(model)).layers
+    report = models.explain(models.fuse(model))
     models.unfuse(model)
-    others = [layer for layer in layers if layer.backend not in ("cpu", "triton", "reference")]
-    reasons = "".join(f"\n  as before: {reason}" for reason in dict.fromkeys(layer.reason for layer in others))
-    if len(others) == len(layers):
-        raise common.UsageError(f"no layer of this model can be fused{reasons}")
-    return f"{len(layers) - len(others)} of {len(layers)} layers are fused{reasons}"
+    summary = "\n".join(report.summary)
+    if not any(layer.backend in ("cpu", "triton", "reference") for layer in report.layers):
+        raise common.UsageError(f"no layer of this model can be fused\n{summary}")
+    return summary

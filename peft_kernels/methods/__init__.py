@@ -16,6 +16,7 @@ from peft_kernels.methods.presets import (
     Preset,
     SequentialAdapter,
 )
+from peft_kernels.methods.scope import Primitive
 
 __all__ = [
     "MAM",
@@ -35,7 +36,6 @@ __all__ = [
     "primitives",
 ]
 
-Primitive = Delta | HyperGrid | Prompt | BitFit
 Method = Primitive | Preset
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, fields
 
-from peft_kernels.methods.scope import Scope, as_tuple
+from peft_kernels.methods.scope import Primitive, Scope, as_tuple
 from peft_kernels.nn.adapter import Scale, check_options
 from peft_kernels.ops.arguments import check_choice, check_count, check_flag
 
@@ -21,7 +21,7 @@ _OPTIONS = {  # those that each form has
 
 
 @dataclass(frozen=True)
-class Delta(Scope):
+class Delta(Scope, Primitive):
     """A learned change Δh to the output h of a frozen sub-layer, whose direct input is x.
 
     Attributes:

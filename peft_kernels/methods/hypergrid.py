@@ -3,13 +3,13 @@
 import warnings
 from dataclasses import KW_ONLY, dataclass
 
-from peft_kernels.methods.scope import Scope
+from peft_kernels.methods.scope import Primitive, Scope
 from peft_kernels.nn.hypergrid import check_options
 from peft_kernels.ops.arguments import check_flag
 
 
 @dataclass(frozen=True)
-class HyperGrid(Scope):
+class HyperGrid(Scope, Primitive):
     """Each sequence gates blocks of every FFN's second matrix, by the state at its first token or by its task.
 
     Attributes:

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from peft_kernels.methods.scope import Scope
+from peft_kernels.methods.scope import Primitive, Scope
 from peft_kernels.ops.arguments import check_count
 
 
 @dataclass(frozen=True)
-class Prompt:
+class Prompt(Primitive):
     """Prompt tuning: `length` learned vectors before the input embeddings; the encoder's, where there are two."""
 
     length: int = 30
@@ -20,7 +20,7 @@ class Prompt:
 
 
 @dataclass(frozen=True)
-class BitFit(Scope):
+class BitFit(Scope, Primitive):
     """A learned change to every bias. In a model without biases, every matrix of a layer gets one."""
 
     def __str__(self) -> str:

@@ -17,6 +17,11 @@ def as_tuple(name: str, value: Any, kind: type) -> tuple[Any, ...] | None:
     return items
 
 
+@dataclass(frozen=True)
+class Primitive:
+    """The base of a method's frozen dataclass. `adapt` takes one, and a checkpoint stores its fields."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Scope:
     """None means all.

@@ -36,6 +36,12 @@ def attach(
         vars(result)["recipe"] = _Recipe(make, kept, _versions(result, *kept))
 
 
+def detach(result: Tensor) -> Tensor:
+    """Take the recipe off an op's result, so that its reader saves the values that it is given."""
+    vars(result if result._base is None else result._base).pop("recipe", None)
+    return result
+
+
 def _recipe_of(x: Tensor) -> _Recipe | None:
     whole = x if x._base is None else x._base
     recipe = vars(whole).get("recipe")

@@ -16,8 +16,8 @@ import transformers as hf
 from torch import Tensor, nn
 
 from peft_kernels.checkpoint.files import CheckpointError
-from peft_kernels.models.anatomy import find_stacks
-from peft_kernels.models.wrappers import gathered, shared_out
+from peft_kernels.models.patch.dispatch import gathered, shared_out
+from peft_kernels.models.spec.model_spec import find_specs
 from peft_kernels.training.settings import Settings
 from peft_kernels.training.stream import Stream
 
@@ -50,7 +50,7 @@ def _shard(model: nn.Module, device: torch.device) -> None:
     from torch.distributed.fsdp import fully_shard
 
     mesh = dist.init_device_mesh(device.type, (dist.get_world_size(),))
-    for module in (*(layer for stack in find_stacks(model) for layer in stack.layers), model):
+    for module in (*(layer for spec in find_specs(model) for stack in spec.stacks for layer in stack.layers), model):
         fully_shard(module, mesh=mesh)
 
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from peft_kernels import api
 from peft_kernels.checkpoint import files
-from peft_kernels.models.wrappers import gathered
+from peft_kernels.models.patch.dispatch import gathered
 from peft_kernels.training import card
 from peft_kernels.training.folder import CHECKPOINT, Folder
 from peft_kernels.training.loop import Loop, arguments_for

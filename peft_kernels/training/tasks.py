@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from peft_kernels.models.record import adapted_models
+from peft_kernels.models.adapters.registry import adapted_models
 from peft_kernels.ops.arguments import check_count
 from peft_kernels.ops.linear_cross_entropy.call import IGNORED
 

@@ -22,7 +22,7 @@ from harness.families import (
 )
 
 import peft_kernels as pk
-from peft_kernels.models import families
+from peft_kernels.models.spec import families
 
 pytestmark = [pytest.mark.on("cpu", "gpu"), pytest.mark.oldest]
 METHODS = [(with_lora, family) for family in FAMILIES] + [(with_prefix, family) for family in PREFIXED]

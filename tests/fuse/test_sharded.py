@@ -13,7 +13,7 @@ from harness.tiers import quick
 from torch import nn
 
 import peft_kernels as pk
-from peft_kernels.models.wrappers import gathered
+from peft_kernels.models.patch.dispatch import gathered
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a process that has used a GPU cannot fork")
 METHODS = {

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 
 import peft_kernels as pk
 from peft_kernels.backends import native
-from peft_kernels.models.wrappers import gathered
+from peft_kernels.models.patch.dispatch import gathered
 
 
 def ddp(model):

@@ -121,10 +121,10 @@ def test_nothing_drops_the_prefix_silently():
         model.roberta.encoder.layer[0](torch.randn(1, 3, 32))
     with pytest.raises(ValueError, match="output_attentions"):
         model(**batch(), output_attentions=True)
-    model.set_attn_implementation("sdpa")
-    with pytest.raises(RuntimeError, match="changed to 'sdpa'"):
-        model(**batch())
-    assert "the attention implementation is 'sdpa'" in str(pk.explain(model))
+    model.config._attn_implementation = "flex_attention"
+    with pytest.raises(RuntimeError, match="changed to 'flex_attention'"):
+        model(batch()["input_ids"])
+    assert "the attention implementation is 'flex_attention'" in str(pk.explain(model))
 
 
 def test_explain_lists_each_layer_with_its_backend():

@@ -12,7 +12,7 @@ from harness.formulas import by_formula
 from harness.state import trainable
 
 import peft_kernels as pk
-from peft_kernels.models import blocks
+from peft_kernels.models.layers import blocks
 
 pytestmark = [pytest.mark.on("cpu", "gpu"), pytest.mark.oldest]
 

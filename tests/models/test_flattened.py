@@ -94,3 +94,11 @@ def test_what_cannot_be_kept_apart_is_refused(target):
     cache = model(ids, use_cache=True, **one).past_key_values
     with pytest.raises(ValueError, match="cannot go on from one cache"):
         model(ids, position_ids=positions, past_key_values=cache, **one)
+
+
+def test_a_function_of_the_users_that_is_a_plain_softmax_takes_a_prefix(target, monkeypatch):
+    monkeypatch.setitem(AttentionInterface._global_mapping, "maskless", varlen)
+    model = stirred(pk.adapt(base(attn_implementation="maskless"), *METHODS["MAM"])).to(target.device)
+    ids, positions = torch.arange(5, 12, device=target.device)[None], torch.tensor([[0, 1, 2, 0, 1, 2, 3]])
+    together = model(ids, position_ids=positions.to(target.device)).logits[:, 3:]
+    torch.testing.assert_close(together, model(ids[:, 3:]).logits, rtol=1e-4, atol=1e-4)

@@ -10,7 +10,7 @@ from harness.judge import DTYPES, name_of
 
 import peft_kernels as pk
 from peft_kernels.bench.dry_run import as_on_a_gpu
-from peft_kernels.models import blocks
+from peft_kernels.models.layers import blocks
 
 pytestmark = [pytest.mark.on("cpu", "gpu"), pytest.mark.oldest]
 F32, BF16, F16 = DTYPES

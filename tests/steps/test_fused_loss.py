@@ -12,7 +12,7 @@ from harness.state import trainable
 
 import peft_kernels as pk
 from peft_kernels.bench.timing import peak_bytes
-from peft_kernels.models.families import FAMILIES as KNOWN
+from peft_kernels.models.spec.families import FAMILIES as KNOWN
 
 pytestmark = [pytest.mark.on("cpu", "gpu"), pytest.mark.oldest]
 HEADS = [(family, auto) for family, (auto, task, _) in FAMILIES.items() if task != "SEQ_CLS" and family != "vit"]
@@ -104,8 +104,8 @@ def test_what_cannot_be_fused_is_said(target, monkeypatch):
     with pytest.warns(pk.FallbackWarning, match="fused_loss does nothing"):
         pk.fuse(base("bert"), fused_loss=True)
     monkeypatch.setitem(KNOWN, "granite", KNOWN["llama"])  # it scales its logits
-    with pytest.warns(pk.FallbackWarning, match="no LM head of a built-in family"):
-        pk.fuse(base("granite", like="llama"), fused_loss=True)
+    with pytest.warns(pk.FallbackWarning, match="no LM head whose own loss"):
+        pk.fuse(base("granite", like="llama", logits_scaling=2.0), fused_loss=True)
     model, inputs = pk.fuse(base(), fused_loss=True).to(target.device).train(), batch(device=target.device)
     if target.device.type == "cpu":
         with pytest.raises(ValueError, match="labels holds 50, and there are 50 classes"):

@@ -18,9 +18,10 @@ from peft_kernels.backends import choice
 from peft_kernels.bench import gpu_cases, gpu_steps, step_cases
 from peft_kernels.bench.dry_run import as_on_a_gpu
 from peft_kernels.check.compare import GRADIENT_FACTOR, SUMMING_ERROR
-from peft_kernels.models import blocks
-from peft_kernels.models.swapping import own_class
-from peft_kernels.models.trimming import untrim
+from peft_kernels.models.layers import blocks
+from peft_kernels.models.patch.patch_set import original_class
+from peft_kernels.models.peft_compat.lora import FusedLora
+from peft_kernels.models.spec import user_code
 
 pytestmark = [
     pytest.mark.on("gpu", "interpreter"),
@@ -49,9 +50,11 @@ def no_fallback(model):
     """The code that would run in place of a kernel raises."""
     modules = [module for name, module in sys.modules.items() if name.startswith("peft_kernels.ops.")]
     references = [(m, name) for m in modules if m.__name__.endswith((".reference", ".sdpa")) for name in pk.ops.__all__]
-    fused = (blocks.Norm, blocks.Join, blocks.GatedFFN, blocks.Activation, pk.models.peft_lora.FusedLora)
-    forwards = [(own_class(module), "forward") for module in model.modules() if isinstance(module, fused)]
+    fused = (blocks.Norm, blocks.Join, blocks.GatedMLP, blocks.Activation, FusedLora)
+    forwards = [(original_class(module), "forward") for module in model.modules() if isinstance(module, fused)]
     with contextlib.ExitStack() as stack, gpu_steps.without_fallback(model):
+        pk.explain(model)  # the probe runs the model's own code
+        stack.enter_context(mock.patch.object(user_code, "is_library_code", lambda kind: True))
         for owner, name in {*forwards, *(found for found in references if hasattr(*found))}:
             stack.enter_context(mock.patch.object(owner, name, side_effect=AssertionError(f"{owner} ran")))
         yield
@@ -64,7 +67,7 @@ def pair(method, precision, family, device):
     model = model.to(HALF) if precision in PRECISIONS[1:4] else model
     model = with_lora(family, model) if method == "fuse" else stirred(pk.adapt(model, METHODS[method][0]))
     model = model.to(HALF) if precision == "bfloat16" else model
-    untrim(plain := copy.deepcopy(model))
+    plain = gpu_steps.in_plain_layers(model)
     return pk.fuse(model, fused_loss=family != "roberta") if method == "fuse" else model, plain
 
 

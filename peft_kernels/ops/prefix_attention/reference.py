@@ -52,7 +52,7 @@ def prefix_attention(call: Call, gated: bool) -> tuple[Tensor, Tensor]:
         prefix_k, prefix_v = prefix_k.expand(batch, -1, -1, -1), prefix_v.expand(batch, -1, -1, -1)
         prefix_axes = "bhld"
 
-    scores = torch.cat([torch.einsum(f"bhid,{prefix_axes}->bhil", q, prefix_k), q @ k.mT], dim=-1)
+    scores = torch.cat([torch.einsum(f"bhid,{prefix_axes}->bhil", q, prefix_k), q @ k.transpose(-1, -2)], dim=-1)
     scores = scores.to(torch.promote_types(q.dtype, torch.float32)) * call.scale
     if call.softcap:
         scores = call.softcap * torch.tanh(scores / call.softcap)

@@ -1,0 +1,1 @@
+"""A model's named adapters, and batches that mix them."""

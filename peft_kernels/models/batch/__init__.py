@@ -1,0 +1,1 @@
+"""Running a padded batch on its real tokens alone."""

@@ -1,0 +1,122 @@
+"""Running a stack's layers on packed rows: packing before a layer, and giving the shape back after it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache
+
+from peft_kernels.models.batch.packing import PackedAttention, Packing, Unpadding
+from peft_kernels.models.batch.sequences import cache_in
+from peft_kernels.models.patch import hf_compat
+from peft_kernels.models.patch.context import current
+from peft_kernels.models.patch.dispatch import execution_device
+from peft_kernels.models.patch.hf_compat import Arguments
+from peft_kernels.models.patch.state import LAYER, STACK, ModelState
+
+Packed = dict[str, PackedAttention]  # by kind of attention
+
+
+def map_states(output: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(output, dict):
+        for name in list(output):
+            output[name] = map_states(output[name], change)
+        return output
+    if isinstance(output, tuple):
+        return tuple(map_states(item, change) for item in output)
+    return change(output) if isinstance(output, Tensor) and output.dim() == 3 else output
+
+
+def _first_tokens(layer: nn.Module, states: Tensor, keys: Packing) -> tuple[Tensor, PackedAttention]:
+    """The layer is called with those rows alone, so the keys and values of all rows are made here."""
+    sublayer, states = LAYER[layer].attention, states.to(execution_device(layer) or states.device)
+    x = layer.get_submodule(str(sublayer.norm))(states) if sublayer.pre_norm else states
+    k, v = (layer.get_submodule(path)(x) for path in sublayer.inputs[1:])
+    first = states.index_select(1, keys.offsets(states.device)[:-1])
+    return first, PackedAttention(Packing.of_columns(*keys.shape, 1), keys, keys_and_values=(k, v))
+
+
+def pack_layer(layer: nn.Module, args: list[Any], kwargs: Arguments, own: Unpadding, stack: int) -> Packed | None:
+    """Changes the arguments in place."""
+    packing, prunes = own.packings[stack], own.first_tokens and layer in own.last
+    if packing is None and not prunes:
+        return None
+    packing = packing or Packing.of_columns(*args[0].shape[:2])
+    if packing.is_padded(args[0]):
+        on_the_way = torch.is_grad_enabled() or not args[0].requires_grad  # not so inside reentrant checkpointing
+        given = _restored(packing, args[0]) if own.hidden_states and on_the_way and not LAYER[layer].index else args[0]
+        args[0] = packing.pack(given)
+        vars(args[0])["padded"] = given if own.hidden_states else None  # transformers records the first layer's input
+    packed = {"self": PackedAttention(packing, packing)}
+    if prunes:
+        args[0], packed["self"] = _first_tokens(layer, args[0], packing)
+    if stack:
+        place: Any = LAYER[layer].encoder_states
+        holder: Any = args if len(args) > place else kwargs
+        encoded = holder[place := place if holder is args else "encoder_hidden_states"]
+        packed["cross"] = PackedAttention(packing, own.encoded or Packing.of_columns(*encoded.shape[:2]))
+        holder[place] = packed["cross"].keys.pack(encoded)
+    return packed
+
+
+def _restored(packing: Packing, states: Tensor) -> Tensor:
+    """With its shape, and zeros at the padding. It is done once, so that hidden states lie on the way to the loss."""
+    if (done := vars(states).get("padded")) is not None:
+        return states if done is True else done
+    states = packing.pad(packing.pack(states) if packing.is_padded(states) else states)
+    vars(states)["padded"] = True
+    state = current().state
+    return states if state is None else packing.guard(states, state)
+
+
+def pad_layer(layer: nn.Module, args: object, output: Any) -> Any:
+    """A forward hook."""
+    own, packed = current().unpadding, current().packed
+    if own is None or packed is None or not (own.hidden_states or layer in own.last):
+        return None
+    states = _restored(packed["self"].queries, output[0] if isinstance(output, tuple) else output)
+    return (states, *output[1:]) if isinstance(output, tuple) else states
+
+
+def pad_stack(stack: nn.Module, args: object, output: object) -> object:
+    """A forward hook."""
+    own = current().unpadding
+    if own is None or (packing := own.packings[STACK[stack].index]) is None:
+        return None
+    restored = functools.cache(functools.partial(_restored, packing))
+    if collected := hf_compat.collected().get("hidden_states"):  # by a model around the stack
+        collected[:] = [None if states is None else restored(states) for states in collected]
+    return map_states(output, restored)
+
+
+def guard_logits(packing: Packing, state: ModelState, output: Any) -> None:
+    found = [t for name, t in output.items() if name.endswith("logits")] if isinstance(output, dict) else output[:2]
+    for logits in found:
+        if isinstance(logits, Tensor) and logits.dim() == 3 and packing.is_padded(logits):
+            packing.guard(logits, state)
+
+
+def _keep(cache: Cache, kind: str, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """The cache holds padded rows, as it would without us."""
+    if kind == "cross":
+        cache.is_updated[layer] = True
+    return getattr(cache, f"{kind}_attention_cache", cache).update(k, v, layer)
+
+
+def pack_attention(attention: Any, kind: str, rows: PackedAttention, x: Tensor, kwargs: Arguments) -> PackedAttention:
+    """Changes the arguments in place."""
+    if (cache := cache_in(kwargs)) is not None:
+        rows = rows._replace(keep=functools.partial(_keep, cache, kind, attention.layer_idx))
+        kwargs |= {name: None for name in hf_compat.CACHE_NAMES if name in kwargs}
+    if (rotation := kwargs.get("position_embeddings")) is not None:
+        kwargs["position_embeddings"] = tuple(map(rows.queries.pack, rotation))
+    if hasattr(attention, "compute_bias") and kwargs.get("position_bias") is None:  # T5 would size it by packed rows
+        past = 0 if cache is None or kind == "cross" else cache.get_seq_length(attention.layer_idx)
+        lengths = rows.queries.shape[1], past + rows.keys.shape[1]
+        if attention.has_relative_attention_bias:
+            kwargs["position_bias"] = attention.compute_bias(*lengths, device=x.device, past_seen_tokens=past)
+        else:
+            kwargs["position_bias"] = x.new_zeros(1, attention.n_heads, *lengths)
+    return rows

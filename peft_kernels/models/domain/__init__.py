@@ -1,0 +1,1 @@
+"""NoisyTune and new words, applied to a model."""

@@ -1,0 +1,113 @@
+"""`expand_vocab`: from a domain's words to a longer tokenizer, and a model with rows for them."""
+
+import collections
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from peft_kernels.models import runtime
+from peft_kernels.models.domain import vocabulary
+from peft_kernels.models.domain.vocabulary import Tables, Vocabulary
+from peft_kernels.models.patch.state import STATE, locked, records
+from peft_kernels.models.peft_compat import peft_layers
+from peft_kernels.ops.arguments import check_choice, check_count, check_flag
+from peft_kernels.prepare.corpus import count_words, train_vectors
+from peft_kernels.prepare.lexicon import Lexicon
+from peft_kernels.prepare.rows import INITS, new_rows
+from peft_kernels.prepare.selection import VocabularyReport, neighbours, select
+from peft_kernels.prepare.vectors import as_vectors
+
+MIN_COUNT, VECTOR_WIDTH = 5, 100
+_MOST_SPARE = 1024  # rows by which a table is padded
+
+
+def _words(lexicon: Lexicon, vectors: Any, corpus: Any, width: int, min_count: int, seed: int) -> tuple[Any, ...]:
+    """The words on offer, their vectors and their counts. Without vectors, some are trained unless `width` is 0."""
+    used_up = isinstance(corpus, Iterator) and vectors is None and width  # by word2vec, which counts too
+    counts = None if corpus is None or used_up else count_words(corpus, lexicon.split)
+    if vectors is None and counts is not None and not width:
+        return [word for word, _ in counts.most_common()], None, counts
+    if vectors is None:
+        vectors = train_vectors(corpus, lexicon.split, size=width, min_count=min(min_count, MIN_COUNT), seed=seed)
+    vectors = as_vectors(vectors)
+    if counts is None and vectors.counts is not None:
+        counts = collections.Counter()
+        for entry, count in zip(lexicon.look_up(vectors.words), vectors.counts, strict=True):
+            if entry is not None:
+                counts[entry.word] += count
+    return vectors.words, vectors.vectors, counts
+
+
+def _check_model(model: PreTrainedModel, lexicon: Lexicon) -> Tables:
+    if not isinstance(model, PreTrainedModel) or peft_layers(model):
+        raise TypeError(
+            f"model must be a transformers PreTrainedModel, not {type(model).__name__} or one with peft's layers; "
+            "expand the vocabulary before wrapping it"
+        )
+    if len(records(model)) > 1:
+        raise ValueError("the model has several adapters, and new words would change the base of them all")
+    tables, grown = Tables(model), vocabulary.of(model)
+    tables.check_whole()
+    if grown is not None and lexicon.size != grown.ids.stop:
+        raise ValueError(
+            "the model's vocabulary was expanded already; to add more, pass the tokenizer from that report"
+        )
+    if lexicon.size > tables.rows:
+        raise ValueError(
+            f"the tokenizer has {lexicon.size:,} ids, and the model only {tables.rows:,} rows; is it its own?"
+        )
+    for name in ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"):
+        if type(token := getattr(model.config, name, None)) is int and lexicon.size <= token < tables.rows:
+            raise ValueError(f"the model's {name} is {token}, which the tokenizer lacks; is it the model's own?")
+    if (spare := tables.rows - lexicon.size) > _MOST_SPARE:
+        message = f"the model has {spare:,} more rows than the tokenizer has ids, and new words will overwrite them"
+        warnings.warn(message, stacklevel=4)
+    return tables
+
+
+def expand(
+    model: PreTrainedModel, tokenizer: Any, vectors: Any, max_new: int | None, corpus: Any, min_count: int | None,
+    init: str, blend: bool, seed: int,
+) -> VocabularyReport:  # fmt: skip
+    check_choice("init", init, INITS)
+    check_flag("blend", blend)
+    for name, value in {"max_new": max_new, "min_count": min_count}.items():
+        check_count(name, 1 if value is None else value)
+    if vectors is None and corpus is None:
+        raise ValueError("give vectors, or a corpus to train them on")
+    tables = _check_model(
+        model, lexicon := Lexicon(tokenizer, getattr(getattr(model, "config", None), "model_type", None))
+    )
+    least, width = min_count or MIN_COUNT, VECTOR_WIDTH if blend or init == "aligned" else 0
+    width = tables.parameters["input"].shape[1] if init == "unaligned" else width
+    words, values, counts = _words(lexicon, vectors, corpus, width, least, seed)
+    if counts is None and min_count is not None:
+        raise ValueError("min_count is given, but these vectors have no counts; pass a corpus too, or use max_new")
+    chosen = select(lexicon, words, counts, least, max_new)
+    added, before = [one.entry.word for one in chosen.new], vocabulary.of(model)
+    first = lexicon.size if before is None else before.first
+    shared = {token: place for token, place in chosen.shared.items() if token < first}
+    table, pieces = tables.parameters["input"][: lexicon.size], [one.entry.pieces for one in chosen.new]
+    made = new_rows(table, values, shared, [one.place for one in chosen.new], pieces, init, blend, seed)
+    longer, ids = lexicon.with_words(added), range(lexicon.size, lexicon.size + len(added))
+    report = VocabularyReport(
+        longer, added, ids, chosen.tokens_per_word, counts is not None, chosen.unfit, len(made.blended),
+        made.alignment, neighbours(table, made.rows, added, tokenizer),
+    )  # fmt: skip
+    before = before or Vocabulary(tables.rows, first, (), (), {})
+    blended = tuple(sorted({*before.blended, *made.blended_ids.tolist()}))
+    record = Vocabulary(before.base_rows, first, (*before.words, *added), blended, longer)
+
+    with locked(model):
+        vocabulary.fold_rows(model)
+        with tables.grown(slice(ids.start, ids.stop)), torch.no_grad():
+            table = tables.parameters["input"]
+            table[ids.start : ids.stop], table[made.blended_ids] = made.rows.to(table), made.blended.to(table)
+        model.vocabulary = record
+        if records(model) and not model.adapter_record.trains_backbone:
+            vocabulary.train_rows(model)
+            runtime.install(model, STATE[model])
+    return report

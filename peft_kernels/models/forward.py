@@ -1,0 +1,225 @@
+"""One forward pass, from the model's call down to an attention's. These hooks run in the order in which they stand.
+
+`adapter_names` becomes `context.adapter` in `begin_call`, and `mixed_batch.update` reads it at each adapter.
+`attention_mask` becomes `context.unpadding` in `plan_call`, packs the rows in `begin_layer`, and reaches the kernel in
+`layers/attention.py` as their offsets. Where nothing is packed, it gets there through `layers/masks.py`.
+"""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from peft_kernels.backends.choice import requested_backend
+from peft_kernels.models.adapters import mixed_batch
+from peft_kernels.models.batch import plan, positions, sequences, unpadding
+from peft_kernels.models.layers import attention, lm_head
+from peft_kernels.models.layers.masks import TAKE_A_MASK
+from peft_kernels.models.patch import checkpointing, configs, context, hf_compat, torch_compat
+from peft_kernels.models.patch.context import KEYWORD, ForwardContext, LayerCall, current
+from peft_kernels.models.patch.hf_compat import Arguments
+from peft_kernels.models.patch.patch_set import patches, post_hook, pre_hook, set_attributes
+from peft_kernels.models.patch.state import ATTENTION, LAYER, STACK, STATE, LayerPlan, ModelState, StackPlan
+from peft_kernels.models.peft_compat import prefix as peft_prefix
+from peft_kernels.models.spec import heads, probe, user_code
+from peft_kernels.models.spec.heads import Head
+from peft_kernels.models.spec.model_spec import ModelSpec, by_name, parameters_of
+
+Args = tuple[Any, ...]
+
+
+def begin_call(module: nn.Module, args: Args, kwargs: Arguments) -> tuple[Args, Arguments]:
+    """At the model, its base model and each stack, since any of them can be the first to be called."""
+    state, ctx = STATE[module], current()
+    if ctx.state is not state or ctx.stack is not None:
+        ctx = ForwardContext(state, adapter=state.registry.active)
+    if (names := kwargs.pop(mixed_batch.ADAPTER_NAMES, None)) is not None:
+        ctx = ctx._replace(adapter=mixed_batch.of_call(state.registry, names, by_name(module, args, kwargs)))
+    default = ctx.weights or (isinstance(module, PreTrainedModel) and module.config.output_attentions)
+    weights = bool(kwargs.get("output_attentions", default) or "attentions" in hf_compat.collected())
+    context.enter(module, ctx._replace(backend=requested_backend(), weights=weights))
+    return args, kwargs
+
+
+def _plan_call(model: PreTrainedModel, args: Args, kwargs: Arguments, compiled: bool) -> tuple[Args, Arguments] | None:
+    state, arguments, report = STATE[model], by_name(model, args, kwargs), list[str]()
+    context.update(ctx := current()._replace(unpadding=None, head=None, verified=False))
+    fallback = "the model is compiled" if compiled else plan.call_fallback(model, arguments)
+    fuses_loss = state.options.fused_loss and model.training and arguments.get("labels") is not None
+    if fallback is None or fuses_loss:
+        survey = plan.survey(model)
+        context.update(ctx := ctx._replace(verified=survey.verified and not compiled))
+        fallback = survey.fallback or fallback
+    if fallback is None or fuses_loss:
+        head = verified_head(model, survey.key)
+        fallback, fuses_loss = fallback or head.fallback, fuses_loss and head.fused_loss
+        host = positions.on_the_host(arguments, state) if fallback is None or fuses_loss else {}
+    if fallback is not None:
+        report.append(f"nothing was packed, since {fallback}")
+    elif any((left_out := plan.unpad(model, head, arguments, host, report)).packings) or left_out.first_tokens:
+        ctx = ctx._replace(unpadding=left_out, head=lm_head.HeadWork(left_out.output) if left_out.output else None)
+    if fuses_loss:
+        ctx = ctx._replace(head=(work := lm_head.plan_loss(model, head.shifts, arguments, host)))
+        plain = lm_head.is_plain(model.get_output_embeddings())
+        how = "without logits" if plain else "from their logits alone, since the LM head is no plain linear layer"
+        report.append(f"the loss of {work.rows.count:,} labelled positions was made {how}")
+    context.update(ctx)
+    model.last_call = tuple(report)
+    return ((), arguments) if fuses_loss else None
+
+
+_plan_eagerly, _with_loss_eagerly = map(torch.compiler.disable, (_plan_call, lm_head.with_loss))
+
+
+def plan_call(model: PreTrainedModel, args: Args, kwargs: Arguments) -> tuple[Args, Arguments] | None:
+    """At the whole model: which positions are computed, and whether the loss is fused."""
+    if not torch.compiler.is_compiling():
+        return _plan_call(model, args, kwargs, False)
+    return _plan_eagerly(model, args, kwargs, True) if STATE[model].options.fused_loss and model.training else None
+
+
+def _config(stack: nn.Module) -> PreTrainedConfig:
+    """Of its attentions. A stack need have none itself."""
+    entry = STACK[stack].entry
+    return next(stack.get_submodule(entry.layers).children()).get_submodule(entry.sublayers[0].path).config
+
+
+def _keep_our_attention(config: PreTrainedConfig) -> None:
+    """Whisper's timestamps, for one, switch to "eager". Ours for it takes the same masks, and gives the weights too."""
+    if (name := hf_compat.attention_name(config)) not in attention.NAMES:
+        if name not in attention.FUSED:
+            raise RuntimeError(
+                f"the attention implementation was changed to {name!r}, which would "
+                f"drop what was added to the heads; set it back to {attention.ANY_OTHER!r}"
+            )
+        hf_compat.set_attention_name(config, attention.FUSED[name])
+
+
+def begin_stack(stack: nn.Module, args: Args, kwargs: Arguments) -> tuple[Args, Arguments]:
+    """Makes what the layers share, such as the prefixes, and hands the context down."""
+    state, steps, ctx, arguments = STATE[stack], STACK[stack], current(), by_name(stack, args, kwargs)
+    checkpointing.prepare_replay(stack)
+    if steps.needs_attention:
+        _keep_our_attention(_config(stack))
+    if torch.is_grad_enabled() and not (ctx.verified or torch.compiler.is_compiling()):
+        modules = user_code.modules_in([stack.get_submodule(steps.entry.layers)], ctx.adapter)
+        ctx = ctx._replace(verified=plan.replays_as_it_ran(modules) and not user_code.find(stack, modules))
+    if state.registry.records and state.attention not in TAKE_A_MASK:
+        if hf_compat.attention_name(_config(stack)) == attention.ANY_OTHER:
+            ctx = ctx._replace(flattened=sequences.flattened_offsets(arguments))
+        if ctx.flattened is not None and steps.causal and arguments.get("attention_mask") is None and len(args) < 2:
+            kwargs["attention_mask"] = ctx.flattened.new_ones(sequences.tokens_shape(arguments))  # or one is T × T
+    ctx = ctx._replace(stack=steps.index, head=None)
+    for step in (peft_prefix.begin, *steps.steps):
+        ctx = step(stack, ctx, arguments)
+    context.update(ctx)
+    wanted = ctx.verified or ctx.unpadding or ctx.prefixes or state.registry.records  # a user's layer may refuse it
+    return args, kwargs | {KEYWORD: ctx} if wanted else kwargs
+
+
+def begin_layer(layer: nn.Module, args: Args, kwargs: Arguments) -> tuple[Args, Arguments] | None:
+    ctx = kwargs.get(KEYWORD) or (current() if current().state is LAYER[layer].state else ForwardContext())
+    if torch.compiler.is_compiling() and ctx is current() and not LAYER[layer].needs_call:
+        return None  # a graph may not change outside state under checkpointing
+    context.enter(layer, ctx)
+    if ctx.unpadding is not None and ctx.stack is not None:
+        packed = unpadding.pack_layer(layer, changed := list(args), kwargs, ctx.unpadding, ctx.stack)
+        args, ctx = tuple(changed), ctx._replace(packed=packed)
+        kwargs[KEYWORD] = ctx
+    context.update(ctx._replace(call=LayerCall(layer)))
+    return args, kwargs
+
+
+def begin_attention(module: nn.Module, args: Args, kwargs: Arguments) -> tuple[Args, Arguments] | None:
+    if (ctx := kwargs.get(KEYWORD)) is None or (ctx.prefix_cache is None and ctx.packed is None):
+        return None
+    ctx, kind = peft_prefix.lend(module, ctx, kwargs), ATTENTION[module][0]
+    if ctx.packed is not None:
+        states = args[0] if args else kwargs["hidden_states"]
+        ctx = ctx._replace(packed={kind: unpadding.pack_attention(module, kind, ctx.packed[kind], states, kwargs)})
+    return args, kwargs | {KEYWORD: ctx}
+
+
+def end_call(model: PreTrainedModel, args: Args, output: object) -> object:
+    ctx = current()
+    if ctx.head is not None and ctx.head.loss is not None:
+        return _with_loss_eagerly(ctx.head, output)
+    if ctx.unpadding is not None and ctx.unpadding.output is not None:
+        unpadding.guard_logits(ctx.unpadding.output, STATE[model], output)
+    return None
+
+
+def entries(spec: ModelSpec) -> list[nn.Module]:
+    """The modules at which a pass can begin."""
+    return list(dict.fromkeys((spec.model, spec.model.base_model, *(stack.module for stack in spec.stacks))))
+
+
+def patch_entries(spec: ModelSpec, state: ModelState) -> None:
+    """The plans, and the hooks that come before any method's."""
+    for module in entries(spec):
+        STATE[module] = state
+        pre_hook(module, begin_call, with_kwargs=True)
+    for index, stack in enumerate(spec.stacks):
+        STACK[stack.module] = StackPlan(index, replace(stack.entry, path=spec.paths[stack.module]), stack.is_causal)
+        for place in stack.attentions:
+            ATTENTION[place.module] = place.sublayer.kind, place.position
+            if place.sublayer.kind == "self":
+                names = parameters_of(type(place.layer))
+                encoder_states = names.index("encoder_hidden_states") if "encoder_hidden_states" in names else None
+                LAYER[place.layer] = LayerPlan(state, place.position, place.sublayer, encoder_states)
+    plan.STACKS[spec.model] = tuple(STACK[stack.module] for stack in spec.stacks)
+    set_attributes(spec.model, last_call=())
+    pre_hook(spec.model, plan_call, with_kwargs=True)
+
+
+def patch_stacks(spec: ModelSpec) -> None:
+    """The hooks that come after the methods'."""
+    for stack in spec.stacks:
+        pre_hook(stack.module, begin_stack, with_kwargs=True)
+        post_hook(stack.module, unpadding.pad_stack, prepend=True)
+        patches(stack.module).cleanups.append(checkpointing.remove_replay)
+        for layer in filter(LAYER.get, dict.fromkeys(stack.layers)):
+            pre_hook(layer, begin_layer, with_kwargs=True)
+            post_hook(layer, unpadding.pad_layer, prepend=True)
+            post_hook(layer, context.leave, always_call=True)
+        for module in dict.fromkeys(place.module for place in stack.attentions):
+            pre_hook(module, begin_attention, with_kwargs=True)
+    if (matrix := spec.model.get_output_embeddings()) is not None:
+        lm_head.patch(matrix, STATE[spec.model])
+    post_hook(spec.model, end_call, prepend=True)
+    for module in entries(spec):
+        post_hook(module, context.leave, always_call=True)
+
+
+def _stub(model: PreTrainedModel, head: Head | None) -> PreTrainedModel:
+    memo, config, name = {}, model.config, "eager" if head is None else attention.FUSED["eager"]
+    if (matrix := model.get_output_embeddings()) is not None:  # with logits so large that a soft cap shows
+        memo[id(matrix)] = probe.StubLinear(config.vocab_size, config.hidden_size, gain=16)
+    stub = probe.stub_copy(model, memo)
+    for own in configs.holders(stub).values():
+        own.output_attentions = own.output_hidden_states = False
+        hf_compat.set_attention_name(own, name)
+    if head is not None:
+        state, spec = ModelState(), ModelSpec(stub)
+        state.head, state.options = (None, head), replace(state.options, fused_loss=head.fused_loss)
+        patch_entries(spec, state)
+        patch_stacks(spec)
+    return stub
+
+
+def probe_head(model: PreTrainedModel) -> Head:
+    if not user_code.is_library_code(type(model)):
+        return Head(f"{type(model).__name__} has a forward of its own")
+    discover = functools.partial(heads.discover, functools.partial(_stub, model))
+    return probe.attempt(discover, lambda error: Head(f"a probe of it failed with {error!r}")) or Head()
+
+
+def verified_head(model: PreTrainedModel, key: int | None = None) -> Head:
+    """The probe runs at the first call that could use its verdict, and again once a module has been replaced."""
+    state, key = STATE[model], key or plan.survey(model).key
+    if state.head is None or not (state.head[0] in (None, key) or torch_compat.is_replica(model)):
+        state.head = key, probe_head(model)
+    return state.head[1]

@@ -1,0 +1,1 @@
+"""The fused layers, for `fuse` and `adapt` alike."""

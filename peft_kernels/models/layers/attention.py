@@ -1,0 +1,223 @@
+"""The attention function: our kernel where it gives the model's own numbers faster, or a method needs it.
+
+It is registered with transformers under a name for each implementation that it replaces, and takes that one's masks.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, masking_utils
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.utils import TransformersKwargs
+
+from peft_kernels import ops
+from peft_kernels.backends import choice, trust
+from peft_kernels.models.adapters.registry import chosen
+from peft_kernels.models.batch import sequences
+from peft_kernels.models.batch.packing import PackedAttention
+from peft_kernels.models.layers import masks
+from peft_kernels.models.patch import hf_compat, torch_compat
+from peft_kernels.models.patch.context import KEYWORD, Prefix, current
+from peft_kernels.models.patch.hf_compat import Arguments
+from peft_kernels.models.patch.state import ATTENTION, HAS_PREFIX
+from peft_kernels.models.spec import probe, user_code
+from peft_kernels.ops.arguments import product_dtype
+from peft_kernels.ops.prefix_attention.api import kernel_limit
+
+FUSED = {"sdpa": "peft_kernels_sdpa", "eager": "peft_kernels_eager"}
+ANY_OTHER = "peft_kernels"  # in an adapted model that asked for another implementation, such as FlashAttention
+NAMES = (*FUSED.values(), ANY_OTHER)
+SDPA_ON_GPU = "on a GPU the model's own attention is the default, until ours is measured to be faster"
+_UNDERSTOOD = {
+    *("dropout", "scaling", "is_causal", "softcap", "position_bias", "sliding_window"),  # a mask holds the window
+    *("use_cache", "cache_position", "return_dict", "labels", "shift_labels", "ignore_index", "task_ids"),
+    *("token_type_ids", "encoder_hidden_states", "encoder_attention_mask", *TransformersKwargs.__annotations__),
+}
+Result = tuple[Tensor, Tensor | None]  # the output, and the weights
+
+
+def original_of(config: PreTrainedConfig) -> str:
+    """The implementation that the model asked for, whether or not ours has replaced it."""
+    name = hf_compat.attention_name(config)
+    return next((original for original, ours in FUSED.items() if ours == name), name)
+
+
+def _own_function(original: str, module: nn.Module) -> Any:
+    """transformers keeps the eager one beside each model's classes."""
+    if original != "eager":
+        return ALL_ATTENTION_FUNCTIONS["sdpa"]
+    files = (sys.modules.get(owner.__module__) for owner in type(module).__mro__)
+    return next(filter(None, (getattr(file, "eager_attention_forward", None) for file in files)), None)
+
+
+def fallback_reason(module: Any) -> str | None:
+    """Why `fuse` leaves an attention as it is, or None."""
+    if (original := original_of(module.config)) not in FUSED:
+        return f"the model asks for {original!r}"
+    if module.config.output_attentions:
+        return "output_attentions is set, and fused attention never builds the matrix of weights"
+    if original == "eager" and getattr(module.config, "reorder_and_upcast_attn", False):
+        return "reorder_and_upcast_attn is set"
+    if not user_code.is_from(_own_function(original, module), "transformers."):
+        return "its attention function is not one of transformers'"
+    softmax = _is_softmax(_own_function(original, module), module)
+    return None if softmax else "in a probe, its own attention function was no plain softmax"
+
+
+def _is_softmax(function: Callable[..., Result], module: nn.Module) -> bool:
+    def run() -> bool:
+        stub, heads = probe.stub_copy(module), getattr(module, "num_key_value_groups", 1)
+        q, (k, v) = probe.values(1, heads, 5, 8), (2 * probe.values(2, 1, 1, 5, 9)[..., 1:])
+        theirs = function(stub, q, k, v, None, scaling=0.7, position_ids=torch.arange(5)[None])[0].transpose(1, 2)
+        ours = (ops.prefix_attention(q, k, v, None, None, scale=0.7, causal=causal) for causal in (False, True))
+        return any(probe.agree(out, theirs) for out in ours)
+
+    return bool(probe.attempt(run))
+
+
+def adapt_replaces(name: str, module: nn.Module, needed: bool) -> bool:
+    """A function of the user's stays, unless a method needs ours and a probe finds the two alike."""
+    flash = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS.get(name) is masking_utils.flash_attention_mask
+    if flash or "flash" in name or name in masks.TAKE_A_MASK:
+        return True
+    return needed and name in ALL_ATTENTION_FUNCTIONS and _is_softmax(ALL_ATTENTION_FUNCTIONS[name], module)
+
+
+def _behind(prefix: Prefix, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+    dtype = product_dtype(k)  # a CPU's autocast refuses to join tensors in the other half precision
+    pairs = zip(prefix[:2], (k, v), strict=True)
+    return tuple(torch.cat([p.to(t.device, dtype).expand(len(t), -1, -1, -1), t.to(dtype)], dim=2) for p, t in pairs)
+
+
+class _Call:
+    """One call of an attention module. Its k and v have been through the cache, which our prefixes never enter."""
+
+    def __init__(self, name: str, module: nn.Module, mask: Tensor | None, options: Arguments) -> None:
+        self.context = context = options.pop(KEYWORD, None) or current()
+        self.module, self.mask, self.options, key = module, mask, options, ATTENTION.get(module)
+        if context.stack is None and HAS_PREFIX.get(module):
+            raise RuntimeError("a layer with a prefix was called on its own; its prefix is made by the whole model")
+        self.kind = key[0] if key else None
+        self.prefix = context.prefixes.get(key) if key else None
+        self.adapted = context.state is not None and bool(context.state.registry.records)
+        self.original = name
+        if name not in FUSED and context.state is not None and context.state.attention != "eager":
+            self.original = context.state.attention
+        if self.adapted and self.original == "sdpa":
+            options["softcap"] = None  # SDPA has none
+        flag = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+        if flag and self.original == "sdpa" and masks.is_needless(mask):
+            self.mask = mask = None
+        self.padding, self.causal, self.plain = masks.simplified(self.original, bool(flag), mask, context.verified)
+        self.needed = bool((self.prefix and not self.prefix.masked) or context.observer or self.original not in FUSED)
+        self.function = _own_function(self.original, module)
+        self.is_stock = user_code.is_from(self.function, "transformers.")
+        self.unknown = [name for name, value in options.items() if value is not None and name not in _UNDERSTOOD]
+
+    def prefers_kernel(self, q: Tensor, v: Tensor) -> bool:
+        if self.needed or self.unknown or not self.is_stock or q.shape[3] != v.shape[3]:
+            return self.needed
+        capped = self.original == "sdpa" and self.options.get("softcap") is not None
+        if not self.adapted and (capped or (not self.options.get("dropout") and choice.too_small(q))):
+            return False
+        backend = choice.requested_backend(self.context.backend)
+        call = backend, q.device, product_dtype(q), kernel_limit(q.shape[3])
+        return choice.prefers_op(*call) and (self.adapted or backend != "auto" or choice.backend_for(*call) == "cpu")
+
+    def kernel_takes_mask(self, q: Tensor, k: Tensor) -> bool:
+        """Where a mask is added to the scores, a query that sees nothing gets the mean of all values, not our zeros.
+
+        Left padding makes such queries, and the loss reads one if the first real token has a label.
+        """
+        if (mask := self.mask) is None:
+            return not (self.causal and k.shape[2] < q.shape[2])
+        selects = mask.dtype == torch.bool and self.original != "eager"
+        if not (selects or mask.is_floating_point()) or (selects and self.options.get("position_bias") is None):
+            return selects
+        unreadable = torch_compat.is_transformed() or trust.is_capturing(mask.device)
+        return self.adapted if unreadable else masks.leaves_no_row_empty(mask)
+
+    def own(self, q: Tensor, k: Tensor, v: Tensor, **options: object) -> Result:
+        return self.function(self.module, q, k, v, self.mask, **self.options | options)
+
+    def on_kernel(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **more: Any) -> Result:
+        """Returns the output, and λ if that is asked for."""
+        options, prefix, bias, observed = self.options, self.prefix, self.options.get("position_bias"), (k, v, mask)
+        if not self.is_stock and self.original in FUSED:
+            raise ValueError("the model's attention function was replaced, and a prefix needs ours; put it back")
+        for name in (name for name in self.unknown if name in inspect.signature(self.function).parameters):
+            raise ValueError(f"the model's attention takes {name}, which an attention with a prefix does not")
+        if prefix is not None and prefix.seen is not None:  # before the keys, a mask can hide the shorter ones' ends
+            bias = None if bias is None else F.pad(bias, (prefix.seen.shape[1], 0))
+            mask, (k, v), prefix = masks.behind(prefix.seen, mask, k), _behind(prefix, k, v), None
+        prefix_k, prefix_v = (None, None) if prefix is None else (t.to(q.device, q.dtype) for t in prefix[:2])
+        out = ops.prefix_attention(
+            q, k, v, prefix_k, prefix_v, mask=mask, causal=self.causal, scale=options.get("scaling"),
+            dropout=options.get("dropout", 0.0), gated=prefix is None or prefix.gated, softcap=options.get("softcap"),
+            position_bias=bias, backend=self.context.backend, **more,
+        )  # fmt: skip
+        out, gate = out if isinstance(out, tuple) else (out, None)
+        if self.context.observer is not None:
+            self.context.observer(self.module, *observed, gate)
+        return out.transpose(1, 2), gate
+
+    def packed(self, rows: PackedAttention, q: Tensor, k: Tensor, v: Tensor, kernel: bool) -> Result:
+        """The kernel takes the rows' offsets. Under any other mask, or a bias, attention alone sees the padding."""
+        k, v = rows.all_keys(k, v)
+        varlen = kernel and self.plain and self.options.get("position_bias") is None
+        varlen = varlen and (rows.queries is rows.keys or not self.causal)
+        if rows.keep is not None or not varlen:
+            keys, values = rows.padded_keys(k, v)
+            if not varlen or keys.shape[2] != rows.keys.shape[1]:  # the cache held a prefix
+                return rows.queries.pack(self.padded(rows.queries.pad_heads(q), keys, values, kernel)[0]), None
+        offsets = rows.queries.offsets(q.device), rows.keys.offsets(q.device)
+        return self.on_kernel(q, k, v, None, cu_seqlens=offsets[0], cu_seqlens_k=offsets[1])
+
+    def padded(self, q: Tensor, k: Tensor, v: Tensor, kernel: bool) -> Result:
+        asked = self.context.weights or self.options.get("output_attentions")
+        if asked and self.adapted and self.original != "eager":
+            raise ValueError("output_attentions is set, but only attn_implementation='eager' builds the weights")
+        weighs = self.original == "eager" and bool(asked or user_code.is_hooked(self.module))  # a hook may read them
+        kernel, mask, length = self.needed or (kernel and not weighs), self.padding, q.shape[2]
+        if self.prefix and self.prefix.masked and kernel and masks.shows_all(mask, self.prefix.keys.shape[2]):
+            mask = None if mask is None else mask[..., self.prefix.keys.shape[2] :]
+        elif self.prefix and self.prefix.masked:
+            (k, v), self.prefix = _behind(self.prefix, k, v), None
+        if not kernel:
+            return self.own(q, k, v)
+        if self.mask is None and self.causal and k.shape[2] > length > 1:  # a static cache's prefill: the rest is empty
+            k, v, bias = k[:, :, :length], v[:, :, :length], self.options.get("position_bias")
+            self.options["position_bias"] = None if bias is None else bias[..., :length]
+        offsets = self.context.flattened if self.kind == "self" else None
+        if offsets is not None and (len(q) > 1 or k.shape[2] != length):
+            mask, offsets = sequences.apart(mask, offsets.to(q.device), q, k), None
+        offsets = None if offsets is None else offsets.to(q.device)
+        out, gate = self.on_kernel(q, k, v, mask, cu_seqlens=offsets, return_gate=weighs or bool(self.context.observer))
+        weights = self.own(q, k, v, dropout=0.0)[1] if weighs else None
+        if weights is not None and gate is not None and self.prefix and self.prefix.gated:  # the text's share of them
+            weights = weights * (1 - gate[..., None]).to(weights)
+        return out, weights
+
+
+def attention(name: str, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **options: object) -> Result:
+    call = _Call(name, module, mask, options)
+    if call.context.packed is not None and call.kind is not None:
+        out, weights = call.packed(call.context.packed[call.kind], q, k, v, call.prefers_kernel(q, v))
+    else:
+        kernel = call.needed or (call.prefers_kernel(q, v) and call.kernel_takes_mask(q, k))
+        out, weights = call.padded(q, k, v, kernel)
+    if (adapter := chosen(module, "head_adapter")) is not None:
+        out = adapter(q.transpose(1, 2), out)
+    return out.contiguous(), weights
+
+
+for _original, _name in (*FUSED.items(), (ANY_OTHER, ANY_OTHER)):
+    _build = masking_utils.eager_mask if _original == "eager" else masking_utils.sdpa_mask
+    AttentionInterface.register(_name, functools.partial(attention, _original))
+    AttentionMaskInterface.register(_name, functools.partial(masks.build_mask, _build))

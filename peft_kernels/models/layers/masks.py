@@ -1,0 +1,86 @@
+"""Attention masks. transformers builds them as it would without us, and we note which ones a kernel can do without."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import masking_utils
+
+from peft_kernels.models.patch import torch_compat
+from peft_kernels.models.patch.context import current
+from peft_kernels.ops.prefix_attention.call import HIDDEN
+
+TAKE_A_MASK = ("sdpa", "eager", "flex_attention")  # any other, such as FlashAttention, goes by `is_causal`
+
+
+class Pattern:
+    """Of a mask that holds nothing but padding, and perhaps causality."""
+
+    def __init__(self, causal: bool, padding: Tensor | None) -> None:
+        self.causal, self.padding = causal, None if padding is None else padding[:, None, None, :]
+
+    @functools.cached_property
+    def leaves_no_row_empty(self) -> bool:
+        return self.padding is None or bool((self.padding[..., :1] if self.causal else self.padding).any(-1).all())
+
+
+def pattern_of(mask: object) -> Pattern | None:
+    return vars(mask).get("pattern") if isinstance(mask, Tensor) and not torch.compiler.is_compiling() else None
+
+
+def build_mask(build: Callable[..., Tensor | None], **call: Any) -> Tensor | None:
+    """transformers allows a skip exactly where nothing was laid over the plain causal or bidirectional mask."""
+    padding, queries, keys, past = call.get("attention_mask"), call["q_length"], call["kv_length"], call.get("q_offset")
+    whole = not call.get("kv_offset") and (padding is None or padding.shape[-1] == keys)
+    plain = whole and keys <= (call.get("local_size") or keys)
+    bidirectional = plain and call.get("allow_is_bidirectional_skip")
+    state = current().state
+    if bidirectional and padding is not None and build is masking_utils.sdpa_mask and state and state.registry.records:
+        mask = padding[:, None, None, :]  # one row of keys, which the host need not read
+    else:
+        mask = build(**call)
+    causal = plain and call.get("allow_is_causal_skip") and type(past) is int and past + queries == keys
+    if mask is not None and not torch_compat.is_transformed() and (bidirectional or causal):
+        vars(mask)["pattern"] = Pattern(not bidirectional, padding)
+    return mask
+
+
+def is_needless(mask: Tensor | None) -> bool:
+    """Whether it is a row of keys of which none is padding. transformers would have given SDPA no mask."""
+    return mask is not None and (pattern := pattern_of(mask)) is not None and not pattern.causal and bool(mask.all())
+
+
+def simplified(original: str, is_causal: bool, mask: Tensor | None, verified: bool) -> tuple[Tensor | None, bool, bool]:
+    """A mask and a causal flag that hide what `original` would; and whether that mask holds nothing but padding."""
+    if mask is None:
+        return None, is_causal and original != "eager", True
+    if (pattern := pattern_of(mask)) is None or (original in TAKE_A_MASK and not verified):  # a hook may have edited it
+        return mask, False, False
+    if original not in TAKE_A_MASK:
+        return pattern.padding, is_causal, True
+    return pattern.padding, pattern.causal, True
+
+
+def shows_all(mask: Tensor | None, length: int) -> bool:
+    """Whether every query sees the first `length` keys."""
+    if mask is None or torch.compiler.is_compiling():
+        return mask is None
+    return bool((mask[..., :length] == (mask.dtype == torch.bool)).all())
+
+
+def behind(seen: Tensor, mask: Tensor | None, k: Tensor) -> Tensor:
+    """With columns before its own, for a prefix of which each row has the keys in `seen`."""
+    seen, keys = seen[:, None, None, :].to(k.device), k.shape[2]
+    mask = seen.new_ones(1, 1, 1, keys) if mask is None else mask
+    if mask.is_floating_point():
+        seen = torch.zeros_like(seen, dtype=mask.dtype).masked_fill(~seen, -torch.inf)
+    outer = (len(seen), *mask.shape[1:3])
+    return torch.cat([seen.expand(*outer, -1), mask.expand(*outer, keys)], dim=3)
+
+
+def leaves_no_row_empty(mask: Tensor) -> bool:
+    if (pattern := pattern_of(mask)) is not None:
+        return pattern.leaves_no_row_empty
+    return bool((mask.amax(-1) > (False if mask.dtype == torch.bool else HIDDEN)).all())

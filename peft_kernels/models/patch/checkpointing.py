@@ -1,0 +1,65 @@
+"""Gradient checkpointing: a layer is replayed with the context of its own pass."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from peft_kernels.backends.choice import requested_backend, use_backend
+from peft_kernels.models.layers.masks import pattern_of
+from peft_kernels.models.patch.context import KEYWORD, LayerCall, current, run
+from peft_kernels.models.patch.hf_compat import CHECKPOINT, checkpointed_layer
+from peft_kernels.models.patch.state import LAYER
+
+_WANTS_GRADIENT = torch.empty(0, device="cpu", requires_grad=True)
+
+
+class Replay:
+    """Replaces a layer's checkpointing function.
+
+    Reentrant checkpointing differentiates positional tensors only, so the layer's prefixes are passed as such, and it
+    skips a layer none of whose inputs wants a gradient, so one more input does.
+    """
+
+    def __init__(self, checkpoint: Callable[..., object]) -> None:
+        self.checkpoint = checkpoint
+
+    def __call__(self, function: Any, *args: object) -> object:
+        context, layer, backend = current()._replace(call=None), checkpointed_layer(function), requested_backend()
+        if context.observer is not None or (context.packed and context.packed["self"].keys_and_values):
+            return function(*args)  # what is observed may be differentiated, and first tokens save next to nothing
+        if torch.compiler.is_compiling():  # the graph holds all that the layer read
+            return self.checkpoint(function, *args)
+        plan = None if layer is None else LAYER.get(layer)
+        own = {key: prefix for key, prefix in context.prefixes.items() if plan and key[1] == plan.index}
+        masks, count = {place: mask for place, mask in enumerate(args) if pattern_of(mask)}, len(args)
+
+        def replay(*values: Tensor) -> object:
+            rest = iter(values[count:])
+            prefixes = {key: prefix._replace(keys=next(rest), values=next(rest)) for key, prefix in own.items()}
+            gating = context.gating and context.gating._replace(made=None)  # no cache is filled
+            replayed = context._replace(prefixes=prefixes, gating=gating)
+            keywords = {KEYWORD: replayed} if KEYWORD in getattr(function, "keywords", ()) else {}
+            given = (masks.get(place, value) for place, value in enumerate(values[:count]))
+            replayed = replayed._replace(call=None if layer is None else LayerCall(layer))
+            with use_backend(backend):
+                return run(replayed, functools.partial(function, *given, **keywords))
+
+        trains = layer is not None and any(parameter.requires_grad for parameter in layer.parameters())
+        return self.checkpoint(replay, *args, *(t for p in own.values() for t in p[:2]), *[_WANTS_GRADIENT] * trains)
+
+
+def prepare_replay(stack: nn.Module, args: object = ()) -> None:
+    """Done at every pass, because enabling checkpointing puts a new function on each layer."""
+    for layer in (layer for layers in stack.children() if isinstance(layers, nn.ModuleList) for layer in layers):
+        checkpoint = vars(layer).get(CHECKPOINT)
+        if checkpoint is not None and not isinstance(checkpoint, Replay):
+            setattr(layer, CHECKPOINT, Replay(checkpoint))
+
+
+def remove_replay(stack: nn.Module) -> None:
+    for layer in (layer for layers in stack.children() for layer in layers.children()):
+        if isinstance(replay := vars(layer).get(CHECKPOINT), Replay):
+            setattr(layer, CHECKPOINT, replay.checkpoint)

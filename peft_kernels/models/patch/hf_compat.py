@@ -1,0 +1,46 @@
+"""The private names of transformers that `models/` relies on. tests/models/test_compat.py tests each."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import ContinuousBatchingManager, PreTrainedConfig
+from transformers.utils import output_capturing
+
+Arguments = dict[str, Any]  # of a model's call, by name
+CACHE_NAMES = ("cache", "past_key_values")  # before transformers 5.24, the second
+CHECKPOINT = "_gradient_checkpointing_func"  # a layer's
+CHECK_ARGUMENTS = "_validate_model_kwargs"  # by which `generate` refuses what `forward` does not name
+HAS_ADAPTER = "_hf_peft_config_loaded"  # without it, a Trainer refuses a quantised model
+NOT_SAVED = "_keys_to_ignore_on_save"  # which a Trainer does not miss in a checkpoint
+OWN_LOSS = "_loss_function"  # set by assigning `model.loss_function`
+
+
+def attention_name(config: PreTrainedConfig) -> str:
+    return config._attn_implementation
+
+
+def set_attention_name(config: PreTrainedConfig, name: str) -> None:
+    config._attn_implementation = {"": name}  # a plain name would reach its sub-configurations too
+
+
+def restore_when_stopped(manager: ContinuousBatchingManager, attention: str) -> None:
+    manager._original_attn_impl = attention
+
+
+def collected() -> dict[str, list[Tensor | None]]:
+    """The hidden states and attention weights that the running model has been asked for, so far."""
+    return {} if torch.compiler.is_compiling() else output_capturing._active_collector.get() or {}
+
+
+def checkpointed_layer(function: Callable[..., object]) -> nn.Module | None:
+    """The layer whose call transformers hands to its checkpointing function."""
+    if not isinstance(function, functools.partial):
+        return None
+    return function.args[0] if function.args else getattr(function.func, "__self__", None)
+
+
+def is_pretrained(parameter: nn.Parameter) -> bool:
+    return getattr(parameter, "_is_hf_initialized", False)
