@@ -56,7 +56,8 @@ def rows() -> Iterator[list[str]]:
             )
             moved = [sum(size for _, size in own) for own in (ours, plain)]
             sizes = (f"{size / 2**20:,.0f}" for size in (*moved, least))
-            name = f"`{problem.op}` {problem.name}" + (f"; {route} route" if route else "")
+            path = "Triton" if route == "single" else "SDPA" if isinstance(problem, problems.Attention) else "cuBLAS"
+            name = f"`{problem.op}` {problem.name}" + (f"; {path} path" if route else "")
             yield [name, f"{len(ours)} / {len(plain)}", *sizes, f"{moved[0] / least:.2f}×"]
 
 
