@@ -123,7 +123,7 @@ def _switch_attention(spec: ModelSpec, state: ModelState) -> None:
 def install(model: PreTrainedModel, state: ModelState) -> None:
     patch_set.undo(base_modules(model))
     spec = ModelSpec(model)
-    for module in forward.entries(spec):  # these last, so that a call waits while the others are made anew
+    for module in forward.entries(spec):  # lasting, so that a call waits at them while the others are made anew
         patch_set.override(module, torch_compat.CALL, _call, lasting=True)
         patch_set.override(module, torch_compat.REPLICATE, replicate, lasting=True)
     if hasattr(model, "init_continuous_batching"):

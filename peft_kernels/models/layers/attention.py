@@ -115,7 +115,8 @@ class _Call:
         if flag and self.original == "sdpa" and masks.is_needless(mask):
             self.mask = mask = None
         self.padding, self.causal, self.plain = masks.simplified(self.original, bool(flag), mask, context.verified)
-        self.needed = bool((self.prefix and not self.prefix.masked) or context.observer or self.original not in FUSED)
+        observed = context.observer is not None and not choice.is_traced()  # ONNX cannot hold the op's empty prefix
+        self.needed = bool((self.prefix and not self.prefix.masked) or observed or self.original not in FUSED)
         self.function = _own_function(self.original, module)
         self.is_stock = user_code.is_from(self.function, "transformers.")
         self.unknown = [name for name, value in options.items() if value is not None and name not in _UNDERSTOOD]
@@ -190,6 +191,8 @@ class _Call:
         elif self.prefix and self.prefix.masked:
             (k, v), self.prefix = _behind(self.prefix, k, v), None
         if not kernel:
+            if self.context.observer is not None:
+                self.context.observer(self.module, k, v, self.mask, None)
             return self.own(q, k, v)
         if self.mask is None and self.causal and k.shape[2] > length > 1:  # a static cache's prefill: the rest is empty
             k, v, bias = k[:, :, :length], v[:, :, :length], self.options.get("position_bias")

@@ -127,6 +127,9 @@ class Override:
     def __call__(self, /, *args: object, **kwargs: object) -> object:
         return self.function(self.__self__, *args, **kwargs)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return getattr, (self.__self__, self.name)
+
 
 def rebind(module: nn.Module) -> nn.Module:
     """For a shallow copy, whose overrides are still the original's."""
