@@ -122,7 +122,8 @@ def begin_stack(stack: nn.Module, args: Args, kwargs: Arguments) -> tuple[Args, 
 
 def begin_layer(layer: nn.Module, args: Args, kwargs: Arguments) -> tuple[Args, Arguments] | None:
     ctx = kwargs.get(KEYWORD) or (current() if current().state is LAYER[layer].state else ForwardContext())
-    if torch.compiler.is_compiling() and ctx is current() and not LAYER[layer].needs_call:
+    in_its_pass = ctx.state is current().state and current().stack is not None
+    if torch.compiler.is_compiling() and in_its_pass and not LAYER[layer].needs_call:
         return None  # a graph may not change outside state under checkpointing
     context.enter(layer, ctx)
     if ctx.unpadding is not None and ctx.stack is not None:

@@ -30,8 +30,6 @@ class Replay:
         context, layer, backend = current()._replace(call=None), checkpointed_layer(function), requested_backend()
         if context.observer is not None or (context.packed and context.packed["self"].keys_and_values):
             return function(*args)  # what is observed may be differentiated, and first tokens save next to nothing
-        if torch.compiler.is_compiling():  # the graph holds all that the layer read
-            return self.checkpoint(function, *args)
         plan = None if layer is None else LAYER.get(layer)
         own = {key: prefix for key, prefix in context.prefixes.items() if plan and key[1] == plan.index}
         masks, count = {place: mask for place, mask in enumerate(args) if pattern_of(mask)}, len(args)
@@ -43,6 +41,8 @@ class Replay:
             replayed = context._replace(prefixes=prefixes, gating=gating)
             keywords = {KEYWORD: replayed} if KEYWORD in getattr(function, "keywords", ()) else {}
             given = (masks.get(place, value) for place, value in enumerate(values[:count]))
+            if torch.compiler.is_compiling() and not (plan and plan.needs_call):  # a graph holds all that it read
+                return function(*given, **keywords)
             replayed = replayed._replace(call=None if layer is None else LayerCall(layer))
             with use_backend(backend):
                 return run(replayed, functools.partial(function, *given, **keywords))

@@ -24,7 +24,7 @@ class SubLayer:
         result: what returns the sub-layer's output h, where that is not `path`.
         dropout: the module or the rate with which the layer then drops from h.
         norm: the one that comes before it, or with `pre_norm` false, after its residual.
-        keywords: has no effect, since an attention finds its context without them.
+        keywords: False for an attention that the layer does not hand its keyword arguments to.
     """
 
     kind: str
@@ -179,7 +179,7 @@ _DISTILBERT = (
 )
 _GPT2 = (
     _attention("self", "attn", ("c_attn",), "c_proj", "ln_1"),
-    _attention("cross", "crossattention", ("q_attn", "c_attn"), "c_proj", "ln_cross_attn"),
+    _attention("cross", "crossattention", ("q_attn", "c_attn"), "c_proj", "ln_cross_attn", keywords=False),
     _ffn("mlp", ("c_fc",), "act", "c_proj", "ln_2"),
 )
 _VIT = (

@@ -18,7 +18,7 @@ from peft_kernels.models.layers.attention import ANY_OTHER, FUSED, original_of
 from peft_kernels.models.patch import configs, context
 from peft_kernels.models.patch.context import ForwardContext, Prefix
 from peft_kernels.models.patch.hf_compat import Arguments
-from peft_kernels.models.patch.state import ATTENTION, HAS_PREFIX, STACK, STATE
+from peft_kernels.models.patch.state import ATTENTION, HAS_PREFIX, LAYER, STACK, STATE
 from peft_kernels.models.patch.torch_compat import children
 from peft_kernels.models.spec.model_spec import ModelSpec
 from peft_kernels.models.tuners.base import Addition, Site, Tuner, places
@@ -132,6 +132,7 @@ class PrefixTuner(Tuner[Delta]):
                 for place in stack.attentions:
                     if name.startswith(place.sublayer.kind) and place.position in layers:
                         HAS_PREFIX[place.module] = True
+                        LAYER[place.layer].needs_call |= not place.sublayer.keywords
 
     def mixes(self, method: Delta) -> bool:
         return method.composition == "gated"
