@@ -19,9 +19,7 @@ from peft_kernels.bench import gpu_cases, gpu_steps, step_cases
 from peft_kernels.bench.dry_run import as_on_a_gpu
 from peft_kernels.check.compare import GRADIENT_FACTOR, SUMMING_ERROR
 from peft_kernels.models.layers import blocks
-from peft_kernels.models.patch.patch_set import original_class
 from peft_kernels.models.peft_compat.lora import FusedLora
-from peft_kernels.models.spec import user_code
 
 pytestmark = [
     pytest.mark.on("gpu", "interpreter"),
@@ -51,10 +49,9 @@ def no_fallback(model):
     modules = [module for name, module in sys.modules.items() if name.startswith("peft_kernels.ops.")]
     references = [(m, name) for m in modules if m.__name__.endswith((".reference", ".sdpa")) for name in pk.ops.__all__]
     fused = (blocks.Norm, blocks.Join, blocks.GatedMLP, blocks.Activation, FusedLora)
-    forwards = [(original_class(module), "forward") for module in model.modules() if isinstance(module, fused)]
+    forwards = [(mixin, "original") for mixin in fused]
     with contextlib.ExitStack() as stack, gpu_steps.without_fallback(model):
-        pk.explain(model)  # the probe runs the model's own code
-        stack.enter_context(mock.patch.object(user_code, "is_library_code", lambda kind: True))
+        pk.explain(model)  # the probe runs the references
         for owner, name in {*forwards, *(found for found in references if hasattr(*found))}:
             stack.enter_context(mock.patch.object(owner, name, side_effect=AssertionError(f"{owner} ran")))
         yield

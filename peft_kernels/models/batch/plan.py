@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from peft_kernels.backends.trust import is_capturing
+from peft_kernels.models.adapters.registry import choice_in
 from peft_kernels.models.batch import positions, sequences
 from peft_kernels.models.batch.packing import Packing, Unpadding
 from peft_kernels.models.batch.positions import Host
@@ -73,7 +74,7 @@ def replays_as_it_ran(layers: list[nn.Module]) -> bool:
 
 
 def survey(model: PreTrainedModel) -> Survey:
-    lists, adapter = [_layers(model, stack) for stack in STACKS[model]], current().adapter
+    lists, adapter = [_layers(model, stack) for stack in STACKS[model]], choice_in(STATE[model].registry)
     inside, outside = user_code.modules_in(lists, adapter), user_code.modules_in([model], adapter, lists)[1:]
     in_layers = user_code.find(model, inside)
     if any(LAYER.get(torch_compat.unwrapped(layer)) is None for layers in lists for layer in layers.children()):

@@ -173,7 +173,8 @@ class Fused(nn.Module):
         if not isinstance(self, Fused):
             return type(self).forward(self, *args, **kwargs)
         own: Any = super().forward
-        if self.is_swapped and (not self.optional or torch.compiler.is_compiling() or own.__func__ is self.replaces):
+        unchanged = torch.compiler.is_compiling() or getattr(own, "__func__", None) is self.replaces
+        if self.is_swapped and (unchanged or not self.optional):
             return self.fused(*args, **kwargs)
         return own(*args, **kwargs)
 
