@@ -12,14 +12,15 @@ from peft_kernels import api
 from peft_kernels.bench import limits, peers
 from peft_kernels.methods import MAM, LoRA
 
-BASE, LORAS, MAMS = "the base model", "ours, a LoRA for each row", "ours, a MAM adapter for each row"
-TARGETS = {LORAS: 1.25, MAMS: 1.25}  # times the base model's time
+BASE, FUSED = "the base model", "the base model, fused"
+LORAS, MAMS = "ours, a LoRA for each row", "ours, a MAM adapter for each row"
+TARGETS = {LORAS: 1.25, MAMS: 1.25}  # times the fused base model's time
 
 
 def _contenders(base: Any, names: list[str]) -> dict[str, tuple[Any, dict[str, Any]]]:
     found: dict[str, tuple[Any, dict[str, Any]]] = {
         BASE: (base, {}),
-        "the base model, fused": (api.fuse(peers.twin(base)), {}),
+        FUSED: (api.fuse(peers.twin(base)), {}),
     }
     for title, method in ((LORAS, LoRA(16, site="all")), (MAMS, MAM(prefix_length=16, rank=16))):
         model = peers.twin(base)
@@ -72,6 +73,8 @@ def run(
         for title, (_, *runs) in clocks.items()
     }
     for title, result in results.items():
-        result |= {"over_base": result["token_ms"] / results[BASE]["token_ms"], "target": TARGETS.get(title, 0.0)}
+        for key, other in ("over_base", BASE), ("over_fused_base", FUSED):
+            result[key] = result["token_ms"] / results[other]["token_ms"]
+        result["target"] = TARGETS.get(title, 0.0)
     weights = sum(parameter.nbytes for parameter in base.parameters())
     return {"contenders": results, "limit_ms": 1e3 * weights / limits.measure_ceilings(device, dtype).bandwidth}

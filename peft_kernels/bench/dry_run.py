@@ -117,11 +117,9 @@ def counts(case: GpuStep, prepare: Prepare, compiles: bool = True) -> dict[str, 
 
 def host_ms(case: GpuStep, rounds: int) -> dict[str, float]:
     """Of a step of the same model 32 wide, on two short rows and one thread, where the host is all that takes time."""
-    case, threads = replace(case, narrow=True), torch.get_num_threads()
+    case = replace(case, narrow=True)
     batches = gpu_cases.batches(gpu_cases.examples(case, 1), 1, CPU)
-    with as_on_a_gpu(), stub_driver(TARGET), _compilations(True), contextlib.ExitStack() as stack:
-        stack.callback(torch.set_num_threads, threads)
-        torch.set_num_threads(1)
+    with as_on_a_gpu(), stub_driver(TARGET), _compilations(True), timing.one_thread():
         models = {name: prepare(case, gpu_cases.base_of(case, CPU, DTYPE)) for name, prepare in CONTENDERS.items()}
         autocast = DTYPE if case.autocast else None
         steps = {name: gpu_steps.training(model, batches, autocast) for name, model in models.items()}

@@ -16,11 +16,10 @@ from peft_kernels.backends.choice import FallbackWarning, use_backend
 from peft_kernels.bench import gpu_cases, limits, step_cases, timing
 from peft_kernels.bench.gpu_cases import Batch, GpuStep
 from peft_kernels.check.compare import GRADIENT_FACTOR, OUTPUT_FACTOR
-from peft_kernels.models import explain, fuse, unfuse
-from peft_kernels.models.adapters.registry import adapted_models
+from peft_kernels.check.model import in_plain_layers
+from peft_kernels.models import explain
 from peft_kernels.models.batch.plan import STACKS
 from peft_kernels.models.layers.attention import SDPA_ON_GPU
-from peft_kernels.models.layers.blocks import unfuse_blocks
 
 BATCHES, PROFILE_TOP = 6, 12
 ERROR_TOKENS = 2048  # the most positions of the batch on which the error is taken, for plain float32 to fit
@@ -67,12 +66,6 @@ def _loss_and_gradient(model: Any, batch: Batch, autocast: torch.dtype | None) -
     return loss.detach().double(), torch.cat([grad.flatten() for grad in grads]).double()
 
 
-def in_plain_layers(model: Any) -> Any:
-    """A copy: unfused, or if it is adapted, with its padding and its own norms, activations and dropouts."""
-    model = copy.deepcopy(model)
-    return unfuse_blocks(fuse(model, unpad=False, fused_loss=False)) if adapted_models(model) else unfuse(model)
-
-
 def errors(model: Any, batch: Batch, autocast: torch.dtype | None) -> dict[str, Any]:
     """Ours and plain PyTorch's, against plain PyTorch in float32, in the norm of all gradients together.
 
@@ -82,7 +75,7 @@ def errors(model: Any, batch: Batch, autocast: torch.dtype | None) -> dict[str, 
     batch = {name: tensor[:rows] for name, tensor in batch.items()}
     with without_fallback(model):
         found = {"ours": _loss_and_gradient(model, batch, autocast)}
-    plain = in_plain_layers(model)
+    plain = in_plain_layers(copy.deepcopy(model))
     with use_backend("reference"):
         found["plain"] = _loss_and_gradient(plain, batch, autocast)
         loss, gradient = _loss_and_gradient(plain.float(), batch, None)

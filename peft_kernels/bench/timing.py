@@ -60,6 +60,16 @@ def interleave(
     return times
 
 
+@contextmanager
+def one_thread() -> Iterator[None]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 def quartiles(seconds: list[float]) -> dict[str, float]:
     low, median, high = (1e3 * t for t in statistics.quantiles(seconds * (2 if len(seconds) == 1 else 1), n=4))
     return {"ms": median, "ms_q1": low, "ms_q3": high}

@@ -1,8 +1,10 @@
 """A fused model against the same model unfused: one step against float64, and then a short run.
 
 The step is judged by the ops' rule. Through many layers, though, one tensor's error is a matter of luck, so
-errors are taken relative to each tensor's size, and plain peft's worst one stands for all outputs, or all
+errors are taken relative to each tensor's size, and the plain model's worst one stands for all outputs, or all
 gradients. Dropout is off, since the two draw different masks; the ops' own check covers it.
+
+The plain model is peft's. For a method of ours it is the reference backend, with padding and the model's own norms.
 """
 
 import contextlib
@@ -14,17 +16,54 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from peft_kernels.backends.choice import requested_backend, use_backend
 from peft_kernels.check.compare import GRADIENT_FACTOR, OUTPUT_FACTOR, Verdict, least_error
-from peft_kernels.check.subjects import Batch
+from peft_kernels.check.subjects import Batch, base_of
 from peft_kernels.models import fuse, unfuse
+from peft_kernels.models.layers.blocks import unfuse_blocks
 from peft_kernels.models.patch.context import current
+from peft_kernels.models.patch.state import records
 from peft_kernels.models.runtime import can_fuse_loss
+from peft_kernels.nn import Adapter, HeadAdapter
 
 Tensors = dict[str, Tensor]
+_NEAR_ZERO = 1e-4  # of the largest input that a token gives a ReLU
+_MOST_NUDGES = 32
+
+
+def in_plain_layers(model: Any) -> Any:
+    """Unfused, or if it is adapted, with its padding and its own norms, activations and dropouts."""
+    return unfuse_blocks(fuse(model, unpad=False, fused_loss=False)) if records(model) else unfuse(model)
 
 
 def _trainable(model: Any) -> Tensors:
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def _is_near_zero(x: Tensor) -> Tensor:
+    return x.abs() < _NEAR_ZERO * x.abs().amax(-1, keepdim=True)
+
+
+@torch.no_grad()
+def _clear_of_zero(model: nn.Module, batch: Batch) -> None:
+    """An adapter's ReLU is inside its kernel, so a row of `down` that gives it an input next to zero is moved."""
+    generator = torch.Generator().manual_seed(0)
+
+    def nudge(adapter: Any, args: tuple[Tensor, ...]) -> None:
+        down = adapter.down.view(-1, *adapter.down.shape[-2:])  # by KV head
+        heads = args[0].shape[2] if isinstance(adapter, HeadAdapter) else 1
+        x = args[0].to(down).reshape(-1, len(down), heads // len(down), down.shape[2])
+        for _ in range(_MOST_NUDGES):
+            inputs = torch.einsum("tkhd,krd->thkr", x, down) + getattr(adapter, "down_bias", 0)
+            if not (near := _is_near_zero(inputs).flatten(0, 1).any(0)).any():
+                return
+            down.mul_(1 + 0.01 * near[..., None] * torch.randn(down.shape, generator=generator).to(down))
+
+    with contextlib.ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, (Adapter, HeadAdapter)) and module.activation == "relu":
+                hooks.enter_context(module.register_forward_pre_hook(nudge))
+        model.eval()(**batch)
 
 
 @contextlib.contextmanager
@@ -40,7 +79,7 @@ def _relus_as_in(signs: list[Tensor], model: nn.Module) -> Iterator[None]:
         if sign is None:
             signs.append(x.detach().sign() if packed is None else packed["self"].queries.pad(x.detach().sign()))
             return x
-        flipped = (sign * x < 0) & (x.abs() < 1e-4 * x.abs().amax(-1, keepdim=True))
+        flipped = (sign * x < 0) & _is_near_zero(x)
         return x - 2 * x.detach() * flipped
 
     with contextlib.ExitStack() as hooks:
@@ -103,18 +142,22 @@ def compare_model(
     progress: Callable[[Sequence[int], str], Iterable[int]] = lambda items, _: items,
 ) -> list[Verdict]:
     """Leaves the model unfused and in float64, so that only one copy of it has to fit."""
-    base = model.get_base_model()
+    base = base_of(model)
     eps = least_error(base.dtype, base.device.type == "cuda")
     results = {}
     signs: list[Tensor] = []
-    fused_loss = can_fuse_loss(base)
-    for name, prepare in (("fused", functools.partial(fuse, fused_loss=fused_loss)), ("peft", unfuse)):
-        step = _step(prepare(model).eval(), batch, signs)
-        base.training = fused_loss  # that alone, so the run has the fused loss and still no dropout
-        results[name] = step, losses(model, batch, progress(range(steps), f"Training, {name}"))
+    fused_loss, plainly = can_fuse_loss(base), "reference" if records(model) else requested_backend()
+    if records(model):
+        with use_backend(plainly):
+            _clear_of_zero(in_plain_layers(model), batch)
+    fused = functools.partial(fuse, unpad=True, fused_loss=fused_loss)
+    for name, prepare, backend in (("fused", fused, requested_backend()), ("plain", in_plain_layers, plainly)):
+        with use_backend(backend):
+            step = _step(prepare(model).eval(), batch, signs)
+            base.training = fused_loss  # that alone, so the run has the fused loss and still no dropout
+            results[name] = step, losses(model, batch, progress(range(steps), f"Training, {name}"))
     (ours, our_run), (plain, plain_run) = results.values()
-    exact = _step(
-        model.double(), {name: t.double() if t.is_floating_point() else t for name, t in batch.items()}, signs
-    )
+    with use_backend(plainly):
+        exact = _step(model.double(), {k: t.double() if t.is_floating_point() else t for k, t in batch.items()}, signs)
     verdicts = _judge(ours[0], plain[0], exact[0], OUTPUT_FACTOR, eps)
     return [*verdicts, *_judge(ours[1], plain[1], exact[1], GRADIENT_FACTOR, eps), _tracking(our_run, plain_run, eps)]

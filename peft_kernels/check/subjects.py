@@ -1,59 +1,134 @@
-"""A user's model under peft, with random inputs: what `check --model` and `bench model` work on."""
+"""A user's model with a method, peft's or ours: what `check --model` and `bench model` work on."""
 
 import importlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch import Tensor, nn
 from transformers.models.auto import modeling_auto as auto
 
+from peft_kernels import api
+from peft_kernels.checkpoint import files, own_format
+from peft_kernels.models.patch.state import records
+from peft_kernels.training.folder import WHOLE_MODEL
+from peft_kernels.training.recipes import FULL, recipe_of
+
 Batch = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
 class Tuning:
-    """A saved adapter, else a prefix, else a new LoRA."""
+    """A saved adapter, else methods of ours, else peft's prefix, else its LoRA."""
 
     adapter: str | None = None
+    method: Sequence[str] | None = None  # by the names that `train` takes
     prefix: int | None = None
     rank: int = 16
     targets: Sequence[str] | None = None  # every linear layer
     dropout: float = 0.0
 
     def __str__(self) -> str:
-        if self.adapter is not None or self.prefix is not None:
-            return self.adapter or f"prefix l={self.prefix}"
+        if self.adapter or self.method or self.prefix:
+            return self.adapter or " and ".join(self.method or [f"prefix l={self.prefix}"])
         return f"LoRA r={self.rank} on {'+'.join(self.targets or ['all-linear'])}, dropout {self.dropout}"
 
 
-_LOADERS = {  # by peft's name for the task
-    "SEQ_CLS": transformers.AutoModelForSequenceClassification,
-    "TOKEN_CLS": transformers.AutoModelForTokenClassification,
-    "CAUSAL_LM": transformers.AutoModelForCausalLM,
-    "SEQ_2_SEQ_LM": transformers.AutoModelForSeq2SeqLM,
+class Head(NamedTuple):
+    """What is None follows from the model's config."""
+
+    task: str | None = None  # by peft's name for it
+    classes: int | None = None
+    pad: int | None = None  # a decoder's head finds the last token by it
+    problem: str | None = None  # transformers' `problem_type`
+
+
+_TASKS = {  # each one's loader, and its classes' names
+    "SEQ_CLS": (transformers.AutoModelForSequenceClassification, auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES),
+    "TOKEN_CLS": (transformers.AutoModelForTokenClassification, auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES),
+    "CAUSAL_LM": (transformers.AutoModelForCausalLM, auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
+    "SEQ_2_SEQ_LM": (transformers.AutoModelForSeq2SeqLM, auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES),
 }
 
 
-def _task(config: Any, wanted: str | None) -> tuple[Any, str | None]:
-    """The class that gives the model a loss, and peft's name for the task."""
+def _task_of(class_name: str) -> str | None:
+    return next((task for task, (_, names) in _TASKS.items() if class_name in names.values()), None)
+
+
+def _loader(config: Any, wanted: str | None) -> Any:
+    """The class that gives the model a loss."""
     kind, saved = config.model_type, config.architectures or ()
     if kind in auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES and config.is_encoder_decoder:
-        return transformers.AutoModelForSpeechSeq2Seq, None
+        return transformers.AutoModelForSpeechSeq2Seq
     if kind in auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES:
-        return transformers.AutoModelForImageClassification, None
+        return transformers.AutoModelForImageClassification
     causal = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)
     generates = causal and (causal in saved or kind not in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES)
     task = wanted or ("SEQ_2_SEQ_LM" if config.is_encoder_decoder else "CAUSAL_LM" if generates else "SEQ_CLS")
-    if task not in _LOADERS:
-        raise ValueError(f"the adapter is for the task {task}; this takes {', '.join(_LOADERS)}")
-    return _LOADERS[task], task
+    if task not in _TASKS:
+        raise ValueError(f"the adapter is for the task {task}; this takes {', '.join(_TASKS)}")
+    return _TASKS[task][0]
 
 
-def _with_saved_adapter(name: str, config: Any, folder: str, dtype: torch.dtype) -> Any:
+def base_of(model: Any) -> Any:
+    return model if records(model) else model.get_base_model()
+
+
+def _base(name: str, config: Any, dtype: torch.dtype, head: Head) -> Any:
+    """A head of another size is made anew."""
+    if head.classes is not None:
+        config.num_labels, config.problem_type = head.classes, head.problem
+    if head.pad is not None:
+        config.pad_token_id = head.pad
+    options = {"config": config, "dtype": dtype, "ignore_mismatched_sizes": head.classes is not None}
+    return _loader(config, head.task).from_pretrained(name, trust_remote_code=False, **options)
+
+
+def _own_config(folder: str) -> Path | None:
+    if (path := files.own_config(Path(folder))) is None and (Path(folder) / WHOLE_MODEL).exists():
+        raise ValueError(f"{folder} holds a whole model, and no adapter; name it as the model")
+    return path
+
+
+def base_named_by(folder: str) -> str:
+    """The model that a saved adapter was trained on."""
+    if (path := _own_config(folder)) is not None:
+        name = own_format.read(Path(folder), path).base.get("name")
+    else:
+        name = files.read_json(Path(folder) / files.PEFT_CONFIG).get("base_model_name_or_path")
+    if not name:
+        raise ValueError(f"the adapter in {folder} does not name its base; give that with --model")
+    return str(name)
+
+
+def _with_our_adapter(name: str, config: Any, folder: str, path: Path, dtype: torch.dtype) -> Any:
+    saved = own_format.read(Path(folder), path)
+    if not saved.methods:
+        raise ValueError(f"{folder} holds new words, and no adapter")
+    classes = len(saved.labels.get("id2label") or ()) or None
+    head = Head(_task_of(str(saved.base.get("class"))), classes, problem=saved.labels.get("problem_type"))
+    return api.load(_base(name, config, dtype, head), folder)
+
+
+def _without_zeros(model: Any) -> Any:
+    """A new adapter adds nothing, which would leave half of it without a gradient to compare."""
+    for parameter in model.parameters():
+        if parameter.requires_grad and not parameter.any():
+            nn.init.normal_(parameter, std=0.002)
+    return model
+
+
+def _with_our_method(base: Any, names: Sequence[str]) -> Any:
+    if not (methods := recipe_of(names, 1).methods):
+        raise ValueError(f"the method {FULL!r} adds nothing to a model; name one that does")
+    return _without_zeros(api.adapt(base, *methods))
+
+
+def _with_pefts_adapter(name: str, config: Any, folder: str, dtype: torch.dtype) -> Any:
     peft = importlib.import_module("peft")
     task = peft.PeftConfig.from_pretrained(folder).task_type
     saved = peft.load_peft_weights(folder, device="cpu")
@@ -64,9 +139,7 @@ def _with_saved_adapter(name: str, config: Any, folder: str, dtype: torch.dtype)
     ]
     if heads and len(heads[-1]) != config.num_labels:
         config.num_labels = len(heads[-1])
-    base = _task(config, getattr(task, "value", task))[0].from_pretrained(
-        name, config=config, dtype=dtype, trust_remote_code=False
-    )
+    base = _base(name, config, dtype, Head(getattr(task, "value", task)))
     model = peft.PeftModel.from_pretrained(base, folder)
     loaded = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
     if unused := [key for key in saved if "lora_" in key and key not in loaded]:
@@ -79,10 +152,9 @@ def _with_saved_adapter(name: str, config: Any, folder: str, dtype: torch.dtype)
     return model
 
 
-def _with_new_adapter(name: str, config: Any, tuning: Tuning, dtype: torch.dtype) -> Any:
-    peft = importlib.import_module("peft")
-    loader, task = _task(config, None)
-    base = loader.from_pretrained(name, config=config, dtype=dtype, trust_remote_code=False)
+def with_peft(base: Any, tuning: Tuning) -> Any:
+    """A new LoRA, or a new prefix."""
+    peft, task = importlib.import_module("peft"), _task_of(type(base).__name__)
     if tuning.prefix is not None:
         if task is None:
             raise ValueError(f"peft has no prefix tuning for {type(base).__name__}")
@@ -91,56 +163,23 @@ def _with_new_adapter(name: str, config: Any, tuning: Tuning, dtype: torch.dtype
     lora = peft.LoraConfig(
         task_type=task, r=tuning.rank, lora_alpha=2 * tuning.rank, lora_dropout=tuning.dropout, target_modules=targets
     )
-    model = peft.get_peft_model(base, lora)
-    for path, parameter in model.named_parameters():
-        if "lora_B" in path:  # at zero it would leave lora_A without a gradient to compare
-            nn.init.normal_(parameter, std=0.002)
-    return model
+    return _without_zeros(peft.get_peft_model(base, lora))
 
 
-def load(name: str, tuning: Tuning, device: torch.device, dtype: torch.dtype) -> Any:
-    """No code that comes with the model is run."""
+def _load(name: str, config: Any, tuning: Tuning, dtype: torch.dtype, head: Head) -> Any:
+    if tuning.adapter is None:
+        base = _base(name, config, dtype, head)
+        return with_peft(base, tuning) if tuning.method is None else _with_our_method(base, tuning.method)
+    if (path := _own_config(tuning.adapter)) is not None:
+        return _with_our_adapter(name, config, tuning.adapter, path, dtype)
+    return _with_pefts_adapter(name, config, tuning.adapter, dtype)
+
+
+def load(name: str, tuning: Tuning, device: torch.device, dtype: torch.dtype, head: Head | None = None) -> Any:
+    """peft's model, or an adapted one. No code that comes with it is run."""
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     if getattr(config, "pad_token_id", 0) is None:  # a decoder that classifies needs one
         config.pad_token_id = 0
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
-        if tuning.adapter is not None:
-            return _with_saved_adapter(name, config, tuning.adapter, dtype).to(device)
-        return _with_new_adapter(name, config, tuning, dtype).to(device)
-
-
-def random_batch(model: Any, rows: int, length: int, padded: bool) -> Batch:
-    """With `padded`, rows shorten evenly from the full length to half of it."""
-    base, generator = model.get_base_model(), torch.Generator().manual_seed(0)
-    config, text = base.config, base.config.get_text_config()
-    classifies = type(base).__name__.endswith(("SequenceClassification", "ImageClassification"))
-    batch = {}
-    if base.main_input_name == "pixel_values":
-        size = config.image_size if isinstance(config.image_size, Sequence) else (config.image_size,) * 2
-        batch["pixel_values"] = torch.randn(rows, config.num_channels, *size, generator=generator).to(base.dtype)
-    else:
-        room = getattr(text, "max_target_positions", None) or getattr(text, "max_position_embeddings", None)
-        if room is not None:
-            room -= getattr(model.active_peft_config, "num_virtual_tokens", 0) + 2 * ("roberta" in text.model_type)
-            if length > room:
-                raise ValueError(f"a length of {length} is more than the {room} positions that the model has room for")
-        if length < 3:
-            raise ValueError(f"a length of {length} leaves a padded row nothing to predict; use 3 or more")
-        low = text.vocab_size // 10  # special tokens lie at either end
-        ids = torch.randint(low, text.vocab_size - low, (rows, length), generator=generator)
-        mask = torch.arange(length) < (length * torch.linspace(1, 0.5 if padded else 1, rows)).ceil()[:, None]
-        tags = type(base).__name__.endswith("TokenClassification")
-        batch["labels"] = (ids % config.num_labels if tags else ids).masked_fill(~mask, -100)
-        if classifies and hasattr(base, "classification_head"):  # it reads the end-of-text token
-            ids[torch.arange(rows), mask.sum(1) - 1] = text.eos_token_id
-        if base.main_input_name == "input_features":
-            shape = (rows, config.num_mel_bins, 2 * config.max_source_positions)
-            batch["input_features"] = torch.randn(shape, generator=generator).to(base.dtype)
-        else:
-            batch |= {"input_ids": ids, "attention_mask": mask.long()}
-    if classifies:
-        real = config.num_labels == 1 or config.problem_type in ("regression", "multi_label_classification")
-        labels = torch.randint(max(config.num_labels, 2), (rows,), generator=generator)
-        batch["labels"] = torch.rand(rows, config.num_labels, generator=generator).to(base.dtype) if real else labels
-    return {name: tensor.to(base.device) for name, tensor in batch.items()}
+        return _load(name, config, tuning, dtype, head or Head()).to(device)

@@ -1,12 +1,10 @@
-"""`peft-kernels bench`: our ops or a fused model, beside their peers and the limit."""
+"""`peft-kernels bench`: our ops beside their peers and the limit. Each other subject has its own file."""
 
 import argparse
-import importlib
 from typing import Any
 
-from peft_kernels.backends.choice import requested_backend, use_backend
 from peft_kernels.bench import ops, peers
-from peft_kernels.cli import bench_decode, bench_dry_run, bench_steps, common, model_options
+from peft_kernels.cli import bench_decode, bench_dry_run, bench_host, bench_model, bench_steps, common
 
 
 def register(commands: Any) -> None:
@@ -18,18 +16,8 @@ def register(commands: Any) -> None:
     parser.add_argument("--rounds", type=common.positive, default=15, help="timings of each contender; default: 15")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which is slow to start")
     parser.set_defaults(run=run_ops)
-
-    parser = subjects.add_parser("model", help="a training step of your model, fused beside plain peft")
-    parser.add_argument("model", metavar="NAME", help="on the Hugging Face Hub, or a folder")
-    common.add_shared_options(parser)
-    common.add_dtype(parser)
-    parser.add_argument("--rounds", type=common.positive, default=5, help="timings of each contender; default: 5")
-    parser.add_argument("--compile", action="store_true", help="also time peft under torch.compile")
-    model_options.add(parser, batch=4, length=128, dropout=0.1)
-    parser.set_defaults(run=run_model)
-    bench_steps.register(subjects)
-    bench_decode.register(subjects)
-    bench_dry_run.register(subjects)
+    for other in (bench_model, bench_steps, bench_host, bench_decode, bench_dry_run):
+        other.register(subjects)
 
 
 def _row(result: dict[str, Any]) -> list[str]:
@@ -44,26 +32,6 @@ def _row(result: dict[str, Any]) -> list[str]:
         f"{result['target']:g}×" + ("" if result["speedup"] >= result["target"] else " missed"),
         *(f"{ours[key] / 2**20:.0f} / {peer[key] / 2**20:.0f}" for key in ("saved_bytes", "peak_bytes")),
     ]
-
-
-def run_model(args: argparse.Namespace) -> int:
-    backend = common.resolve_backend(args)
-    dtype = common.dtype_of(args)
-    model, batch, subject = model_options.load(args, dtype, padded=False)
-    with use_backend(requested_backend(args.backend)):
-        layers = model_options.fused_layers(model)
-        report = importlib.import_module("peft_kernels.bench.model").run(model, batch, args.rounds, args.compile)
-
-    machine = common.describe_machine(args.device, backend) | subject
-    rows = (
-        [name, f"{result['ms']:.0f}", *(f"{result[key] / 2**20:.0f}" for key in ("saved_bytes", "peak_bytes"))]
-        for name, result in report["contenders"].items()
-    )
-    common.print_table(machine, ["forward and backward", "ms", "saved, MiB", "peak, MiB"], rows)
-    print(f"{report['speedup']:.2f}× as fast, by the median of {args.rounds} rounds.\n{layers}")
-    print(f"The limit, of the linear layers' matmuls alone: {report['limit_ms']:.0f} ms.")
-    common.write_json(args.json, {"machine": machine, "rounds": args.rounds, **report})
-    return 0
 
 
 def run_ops(args: argparse.Namespace) -> int:

@@ -27,7 +27,7 @@ def register(subjects: Any) -> None:
 
 
 def _row(name: str, result: dict[str, float]) -> list[str]:
-    ratio, most = result["over_base"], result["target"]
+    ratio, most = result["over_fused_base"], result["target"]
     target = f"at most {most:g}×{'' if ratio <= most else ', missed'}" if most else ""
     return [
         name,
@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     except (OSError, ValueError) as error:
         raise common.UsageError(f"cannot use {args.model!r}: {error}") from error
     machine = common.describe_machine(args.device, backend) | {"model": args.model, "batch": args.batch}
-    header = ["milliseconds", "first token", "each later one", "in all", "over the base's", "target"]
+    header = ["milliseconds", "first token", "each later one", "in all", "over the fused base's", "target"]
     common.print_table(machine, header, (_row(*item) for item in report["contenders"].items()))
     print(f"The limit, of reading the base's weights once: {report['limit_ms']:.1f} ms a token.")
     common.write_json(args.json, {"machine": machine, **report})

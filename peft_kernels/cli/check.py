@@ -22,7 +22,9 @@ def register(commands: Any) -> None:
         action="append",
         help="may be repeated; default: all three, or float32 for a model",
     )
-    parser.add_argument("--model", metavar="NAME", help="check this model, fused against plain peft, and not the ops")
+    parser.add_argument(
+        "--model", metavar="NAME", help="check this model and not the ops; default: the base of --adapter"
+    )
     parser.add_argument("--steps", type=common.positive, help="of the model's training run; default: 32")
     model_options.add(parser, batch=2, length=32, dropout=None)
     parser.set_defaults(run=run)
@@ -56,7 +58,7 @@ def _check_model(args: argparse.Namespace, backend: str) -> int:
     compare_model = importlib.import_module("peft_kernels.check.model").compare_model
     rows, results = [], []
     for dtype in args.dtype or ["float32"]:
-        model, batch, subject = model_options.load(args, common.DTYPES[dtype], padded=True)
+        model, batch, subject = model_options.with_random_batch(args, common.DTYPES[dtype], padded=True)
         with use_backend(requested_backend(args.backend)):
             print(model_options.fused_layers(model))
             verdicts = compare_model(model, batch, args.steps or 32, common.track)
@@ -71,6 +73,9 @@ def _check_model(args: argparse.Namespace, backend: str) -> int:
 def run(args: argparse.Namespace) -> int:
     if args.device.type in ("meta", "mps"):
         raise common.UsageError(f"the check computes in float64, which the {args.device.type} device cannot")
+    if args.model is None and args.adapter is not None:
+        with common.as_usage_errors():
+            args.model = importlib.import_module("peft_kernels.check.subjects").base_named_by(args.adapter)
     backend = common.resolve_backend(args, decodes=args.model is None)
     if args.model is not None:
         return _check_model(args, backend)

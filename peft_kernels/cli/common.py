@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import importlib
+import importlib.util
 import json
 import os
 import platform
@@ -36,6 +37,11 @@ def as_usage_errors() -> Iterator[None]:
         yield
     except (OSError, ValueError, ImportError) as error:
         raise UsageError(str(error)) from error
+
+
+def need_peft() -> None:
+    if importlib.util.find_spec("peft") is None:
+        raise UsageError("this compares with peft, which is missing: pip install 'peft-kernels[peft]'")
 
 
 def _device(text: str) -> torch.device:

@@ -1,4 +1,4 @@
-"""What `train` and `predict` share: the options for reading a file, and their start-up."""
+"""What the commands share that take a user's rows: the options for reading a file, and their start-up."""
 
 import argparse
 import importlib
@@ -6,8 +6,10 @@ from typing import Any
 
 from peft_kernels.cli import common
 
+READING = ("text", "pair", "label", "columns", "encoding", "separator", "sheet")
 
-def add(parser: argparse.ArgumentParser, labelled: bool) -> None:
+
+def add_reading(parser: argparse.ArgumentParser, labelled: bool) -> None:
     group = parser.add_argument_group(
         "reading files", "CSV, TSV, JSON Lines, JSON, Parquet, xlsx, CoNLL or plain text."
     )
@@ -20,6 +22,10 @@ def add(parser: argparse.ArgumentParser, labelled: bool) -> None:
     group.add_argument("--columns", type=lambda text: text.split(","), metavar="A,B", help="for a file with no header")
     for name in ("encoding", "separator", "sheet"):
         group.add_argument(f"--{name}", help="default: told from the file")
+
+
+def add(parser: argparse.ArgumentParser, labelled: bool) -> None:
+    add_reading(parser, labelled)
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), help="default: float32 on a CPU, bfloat16 on a GPU")
     parser.add_argument("--batch-size", type=common.positive, metavar="N", help="rows in a step, in all; default: 32")
 

@@ -18,6 +18,7 @@ from peft_kernels.backends import choice
 from peft_kernels.bench import gpu_cases, gpu_steps, step_cases
 from peft_kernels.bench.dry_run import as_on_a_gpu
 from peft_kernels.check.compare import GRADIENT_FACTOR, SUMMING_ERROR
+from peft_kernels.check.model import in_plain_layers
 from peft_kernels.models.layers import blocks
 from peft_kernels.models.peft_compat.lora import FusedLora
 
@@ -64,7 +65,7 @@ def pair(method, precision, family, device):
     model = model.to(HALF) if precision in PRECISIONS[1:4] else model
     model = with_lora(family, model) if method == "fuse" else stirred(pk.adapt(model, METHODS[method][0]))
     model = model.to(HALF) if precision == "bfloat16" else model
-    plain = gpu_steps.in_plain_layers(model)
+    plain = in_plain_layers(copy.deepcopy(model))
     return pk.fuse(model, fused_loss=family != "roberta") if method == "fuse" else model, plain
 
 
