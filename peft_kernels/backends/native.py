@@ -45,7 +45,8 @@ def instruction_sets() -> tuple[str, ...]:
 
 
 def instruction_set() -> str:
-    name = os.environ.get(ISA_VARIABLE) or instruction_sets()[0]
+    if not (name := os.environ.get(ISA_VARIABLE)):
+        return instruction_sets()[0]
     if name not in instruction_sets():
         raise ValueError(f"{ISA_VARIABLE} is {name!r}; this machine has {', '.join(instruction_sets())}")
     return name
@@ -63,8 +64,8 @@ def view(tensor: Tensor | None) -> View:
     strides = tensor.stride()
     if not tensor.is_cpu or (strides[-1] != 1 and shape[-1] != 1):
         raise ValueError(f"the extension cannot read a tensor on {tensor.device} with strides {strides}")
-    if len(shape) == 2:  # most are, and decoding notices
-        return tensor.data_ptr(), DTYPE_CODES[tensor.dtype], 0, 0, 0 if shape[0] == 1 else strides[0]
+    if (axes := len(strides)) <= 2:  # most are, and decoding notices
+        return tensor.data_ptr(), DTYPE_CODES[tensor.dtype], 0, 0, 0 if axes == 1 or shape[0] == 1 else strides[0]
     return described(tensor)
 
 

@@ -41,7 +41,10 @@ def check_each(name: str, values: Tensor, valid: Tensor, rule: str, context: str
 
 def check_shape(name: str, value: Tensor, axes: str, *sizes: int | None) -> None:
     """`axes` names the axes for the message, as in "rank, in". A size of None may be anything."""
-    if value.dim() != len(sizes) or any(n is not None and n != m for n, m in zip(sizes, value.shape)):  # noqa: B905
+    fits = value.dim() == len(sizes)
+    for wanted, size in zip(sizes, value.shape):  # noqa: B905
+        fits = fits and (wanted is None or wanted == size)
+    if not fits:
         known = ", ".join("*" if n is None else str(n) for n in sizes)
         raise ValueError(f"{name} has shape {list(value.shape)}; it must be [{axes}] = [{known}]")
 

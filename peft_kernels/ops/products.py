@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from peft_kernels.backends import native
-from peft_kernels.ops.registration import register, spread
+from peft_kernels.ops.registration import register
 
 _INSTRUCTIONS = {
     torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
@@ -45,7 +45,7 @@ def takes(rows: int, weight: Tensor) -> bool:
 
 def multiply(a: Tensor, b: Tensor, out: Tensor, adds: bool = False) -> Tensor:
     """`out = a b`, or `out += a b`, where `out` is dense. Where our kernel takes it, the others may be float32."""
-    if not (takes(len(a), b) and a.numel() and b.numel()):
+    if not (takes(a.shape[0], b) and a.numel() and b.numel()):
         return out.addmm_(a, b) if adds else torch.mm(a, b, out=out)
     turned = b.stride(0) == 1
     a, weight = native.unit_stride(a), native.unit_stride(b.T if turned else b)
@@ -54,13 +54,19 @@ def multiply(a: Tensor, b: Tensor, out: Tensor, adds: bool = False) -> Tensor:
 
 
 def _empty_output(x: Tensor, weight: Tensor, bias: Tensor | None) -> list[Tensor]:
-    return [x.new_empty(x.shape[0], weight.shape[0])]
+    return [x.new_empty(*x.shape[:-1], weight.shape[0])]
+
+
+def _rows(x: Tensor) -> Tensor:
+    """The op reshapes for itself, which spares autograd two nodes a call."""
+    return x.flatten(0, -2) if x.dim() > 1 else x[None]
 
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> list[Tensor]:
     [y] = _empty_output(x, weight, bias)
     native.expect_writes(y)
-    return [multiply(x, weight.T, y if bias is None else y.copy_(bias), adds=bias is not None)]
+    multiply(_rows(x), weight.T, _rows(y if bias is None else y.copy_(bias)), adds=bias is not None)
+    return [y]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -70,9 +76,12 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 
 def _differentiate(ctx: Any, incoming: Tensor | list[Tensor]) -> tuple[Tensor | None, ...]:
     d_y, (x, weight) = incoming if isinstance(incoming, Tensor) else incoming[0], ctx.saved_tensors
-    steps = (lambda: _call(d_y, weight.T, None)[0], lambda: _call(d_y.T, x.T, None)[0], lambda: d_y.sum(0))
-    wanted = ctx.needs_input_grad[:3]
-    return tuple(spread(wanted, [step() for step, want in zip(steps, wanted, strict=False) if want]))
+    wants_x, wants_weight, wants_bias = ctx.needs_input_grad
+    return (
+        _call(d_y, weight.T, None)[0] if wants_x else None,
+        _call(_rows(d_y).T, _rows(x).T, None)[0] if wants_weight else None,
+        _rows(d_y).sum(0) if wants_bias else None,
+    )
 
 
 _call = register("linear", _forward, _empty_output, _save, _differentiate)
@@ -80,4 +89,4 @@ _call = register("linear", _forward, _empty_output, _save, _differentiate)
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`, for tensors on a CPU that agree in dtype and width."""
-    return _call(x.reshape(-1, x.shape[-1]), weight, bias)[0].view(*x.shape[:-1], weight.shape[0])
+    return _call(x, weight, bias)[0]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 _LAUNCHERS = {"cpu": "cpu", "triton": "triton_launch", "cuda": "cuda"}
+_OPTIONS = {type(None), bool, int, float, str}  # most arguments, which `isinstance` is slow to tell from a tensor
 
 
 @functools.cache
@@ -33,7 +34,8 @@ def _needs_dispatcher(args: tuple[Any, ...]) -> bool:
     if torch.compiler.is_compiling() or torch._C._get_tracing_state() or torch.overrides.has_torch_function(args):
         return True
     special = torch._C._dispatch_isTensorSubclassLike  # true of every tensor under a dispatch mode
-    return any(special(a) or a.is_neg() or a._is_zerotensor() for a in args if isinstance(a, Tensor))
+    tensors = [a for a in args if type(a) not in _OPTIONS and isinstance(a, Tensor)]
+    return any(map(special, tensors)) or any(map(Tensor.is_neg, tensors)) or any(map(Tensor._is_zerotensor, tensors))
 
 
 def _refuse_func_derivatives() -> None:
@@ -69,11 +71,15 @@ def register(
     methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
     function: Any = type(name, (torch.autograd.Function,), methods)
 
+    # `Function.apply` would go over the arguments again, for wrappers of torch.func. Those get the dispatcher.
+    apply = super(torch.autograd.Function, function).apply
+
     def call(*args: Any) -> Any:
         _refuse_func_derivatives()
         if _needs_dispatcher(args):
             return op(*args)
-        differentiates = torch.is_grad_enabled() or torch.autograd.forward_ad._current_level >= 0
-        return function.apply(*args) if differentiates else run(*args)
+        if not torch.is_grad_enabled() and torch.autograd.forward_ad._current_level < 0:
+            return run(*args)
+        return function.apply(*args) if torch._C._are_functorch_transforms_active() else apply(*args)
 
     return call

@@ -43,12 +43,12 @@ def hooks(module: nn.Module) -> list[Callable[..., object]]:
 
 
 def altered(modules: list[nn.Module]) -> list[nn.Module]:
-    """Those with a hook or a `forward` of their own, and the compiled ones."""
+    """Those with a hook or a `forward` of their own, and the compiled ones. A module's attributes are slow to read."""
     return [
         m
-        for m in modules
-        if m._forward_pre_hooks or m._forward_hooks or m._backward_pre_hooks or m._backward_hooks
-        or "forward" in m.__dict__ or m._compiled_call_impl or _WRAPPED[0] in m._modules
+        for m, own in zip(modules, map(vars, modules), strict=True)
+        if own["_forward_pre_hooks"] or own["_forward_hooks"] or own["_backward_pre_hooks"] or own["_backward_hooks"]
+        or "forward" in own or own.get("_compiled_call_impl") or _WRAPPED[0] in own["_modules"]
     ]  # fmt: skip
 
 

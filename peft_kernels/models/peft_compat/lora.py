@@ -40,11 +40,11 @@ def active_adapters(layer: Any) -> list[str]:
 
 
 def _matrix_fallback(name: str, linear: Any, gathered: bool) -> str | None:
-    if is_sharded(linear) and hook_count(linear) == 2:  # FSDP2's own pair
+    if (hooks := hook_count(linear)) == 2 and is_sharded(linear):  # FSDP2's own pair
         return None
     if not is_just(linear, nn.Linear):
         return f"its {name} is a {type(linear).__name__}"
-    if hook_count(linear):
+    if hooks:
         if dispatch.is_offloaded(linear) or dispatch.is_partitioned(linear):
             return f"its {name} is offloaded" if dispatch.is_offloaded(linear) else dispatch.ZERO_3
         return f"its {name} has hooks, which have to run"

@@ -1,6 +1,5 @@
 """One checked call, as every backend receives it."""
 
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -43,8 +42,9 @@ class Call(NamedTuple):
 
     def split(self, hidden: Tensor) -> list[Tensor]:
         """Each projection's columns of a rank-r tensor, where they lie side by side."""
-        edges = [0, *itertools.accumulate(map(hidden_width, self.projections))]
-        return [hidden[:, start:end] for start, end in itertools.pairwise(edges)]
+        if len(self.projections) == 1:
+            return [hidden]
+        return list(hidden.split_with_sizes([hidden_width(p) for p in self.projections], 1))
 
 
 class Grads(NamedTuple):

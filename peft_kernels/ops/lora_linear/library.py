@@ -4,6 +4,7 @@ An op's arguments are flat, so a call has the tensors of MAX_PROJECTIONS project
 On the vendor route a backend writes only the update, and the large product is then added to it in place.
 """
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from peft_kernels.ops.registration import launcher, register, spread
 
 _SLOTS = range(MAX_PROJECTIONS)
 _COUNT = 1 + MAX_PROJECTIONS * len(TENSORS)  # x, and the projections' tensors
+_DOWNS, _BASES = (range(1 + TENSORS.index(name), _COUNT, len(TENSORS)) for name in ("down", "base"))  # their places
 _CALL = (
     f"Tensor x, {', '.join(f'Tensor? {name}{i}' for i in _SLOTS for name in TENSORS)}, Tensor? seed, "
     f"{', '.join(f'float scale{i}, float dropout{i}' for i in _SLOTS)}, str route, str backend"
@@ -24,13 +26,14 @@ _CALL = (
 def flattened(call: Call, backend: str) -> list[Any]:
     slots: list[Any] = [*call.projections, *[(None,) * len(TENSORS) + (0.0, 0.0)] * MAX_PROJECTIONS][:MAX_PROJECTIONS]
     tensors = [tensor for slot in slots for tensor in slot[: len(TENSORS)]]
-    return [call.x, *tensors, call.seed, *(n for slot in slots for n in slot[len(TENSORS) :]), call.route, backend]
+    return [call.x, *tensors, call.seed, *[n for slot in slots for n in slot[len(TENSORS) :]], call.route, backend]
 
 
 def _gathered(args: Sequence[Any]) -> Call:
     size, numbers = len(TENSORS), args[_COUNT + 1 : -2]
-    slots = [Projection._make((*args[1 + i * size : 1 + (i + 1) * size], *numbers[2 * i : 2 * i + 2])) for i in _SLOTS]
-    return Call(args[0], [p for p in slots if p.down is not None], args[_COUNT], args[-2])
+    filled = [i for i in _SLOTS if args[_DOWNS[i]] is not None]
+    slots = [Projection(*args[1 + i * size : 1 + (i + 1) * size], *numbers[2 * i : 2 * i + 2]) for i in filled]
+    return Call(args[0], slots, args[_COUNT], args[-2])
 
 
 def _empty_outputs(call: Call) -> tuple[Tensor, ...]:
@@ -78,28 +81,26 @@ def _backward_fake(wanted: Sequence[bool], hidden: Tensor, *args: Any) -> list[T
     return [grad for grad in _empty_grads(args[MAX_PROJECTIONS:], wanted) if grad is not None]
 
 
-def _is_base(index: int) -> bool:
-    return index > 0 and TENSORS[(index - 1) % len(TENSORS)] == "base"
-
-
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, *rest = (None if _is_base(i) else t for i, t in enumerate(inputs[: _COUNT + 1]))
-    recipes.save(ctx, x, *rest, output[-1])  # type: ignore[arg-type]
-    ctx.options = inputs[_COUNT + 1 :]
-    ctx.mark_non_differentiable(*output[len(_gathered(inputs).projections) :])
+    tensors = list(inputs[: _COUNT + 1])
+    for place in _BASES:
+        tensors[place] = None
+    recipes.save(ctx, *tensors, output[-1])
+    ctx.options, ctx.count = inputs[_COUNT + 1 :], sum([inputs[place] is not None for place in _DOWNS])
+    ctx.mark_non_differentiable(*output[ctx.count :])
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
     *tensors, hidden = recipes.saved(ctx)
-    count = len(_gathered([*tensors, *ctx.options]).projections)
-    d_outs = [d_out if i < count else None for i, d_out in enumerate(incoming[:MAX_PROJECTIONS])]
-    sources = [next((d for d in d_outs if d is not None), None), *(d_out for d_out in d_outs for _ in TENSORS)]
-    asked = [want and source is not None for want, source in zip(ctx.needs_input_grad, sources, strict=False)]
-    wanted = [want and not _is_base(i) for i, want in enumerate(asked)]  # a base's gradient is the incoming one
+    d_outs, asked = [*incoming[: ctx.count], *[None] * (MAX_PROJECTIONS - ctx.count)], ctx.needs_input_grad
+    used = [d_out is not None for d_out in d_outs]
+    reached = [any(used), *[is_used and name != "base" for is_used in used for name in TENSORS]]
+    wanted = list(map(operator.and_, asked, reached))
     grads = spread(wanted, backward(wanted, hidden, *d_outs, *tensors, *ctx.options) if any(wanted) else [])
-    grads = [sources[i] if asked[i] and _is_base(i) else grad for i, grad in enumerate(grads)]
-    return *grads, *[None] * (len(ctx.needs_input_grad) - _COUNT)
+    for place, d_out in zip(_BASES, d_outs, strict=True):  # a base's gradient is the incoming one
+        grads[place] = d_out if asked[place] else None
+    return *grads, *[None] * (len(asked) - _COUNT)
 
 
 forward = register(
