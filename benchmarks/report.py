@@ -15,6 +15,10 @@ PAGE, PLOT = ROOT / "docs" / "performance.md", ROOT / "docs" / "steps.svg"
 Report = dict[str, Any]
 
 
+def stored(name: str) -> Report:
+    return json.loads((ROOT / "benchmarks" / "results" / f"{name}.json").read_text())
+
+
 def table(header: str, rows: Iterator[list[str]]) -> str:
     names = header.split(" | ")
     lines = [names, ["---", *["--:"] * (len(names) - 1)], *rows]
@@ -43,13 +47,22 @@ def details(reports: list[Report]) -> Iterator[list[str]]:
 
 
 def decoding() -> Iterator[list[str]]:
-    for name, r in json.loads((ROOT / "benchmarks" / "results" / "decode-cpu.json").read_text())["contenders"].items():
-        yield [name, *(f"{r[key]:.0f}" for key in ("first_token_ms", "token_ms", "whole_ms")), f"{r['over_base']:.2f}×"]
+    found = stored("decode-cpu")["contenders"]
+    for name, r in found.items():
+        ratio = r["token_ms"] / found["the base model, fused"]["token_ms"]
+        yield [name, *(f"{r[key]:.0f}" for key in ("first_token_ms", "token_ms", "whole_ms")), f"{ratio:.2f}×"]
+
+
+def host() -> Iterator[list[str]]:
+    for r in stored("host-cpu")["results"]:
+        ours, peer = r["contenders"].values()
+        pairs = f"{ours['ms']:.0f} / {peer['ms']:.0f}", f"{ours['calls']:,} / {peer['calls']:,}"
+        yield [r["name"], *pairs, against(r["speedup"], r["target"])]
 
 
 def dry_run() -> Iterator[list[str]]:
     columns = (("launches_a_layer", 1), ("bytes_a_layer", 2**20), ("host_ms", 1), ("waits", 1))
-    for r in json.loads((ROOT / "benchmarks" / "results" / "dry-run.json").read_text())["results"]:
+    for r in stored("dry-run")["results"]:
         ours, peer = r["contenders"].values()
         pairs = (f"{ours[key] / unit:,.0f} / {peer[key] / unit:,.0f}" for key, unit in columns)
         yield [r["name"], *pairs, str(ours["kernels_compiled"])]
@@ -58,7 +71,10 @@ def dry_run() -> Iterator[list[str]]:
 def page(reports: list[Report]) -> str:
     traffic = runpy.run_path(str(ROOT / "benchmarks" / "traffic.py"))
     tables = {
-        "decoding": table("Model | First token | Each later one | In all | A later one, over the base's", decoding()),
+        "decoding": table(
+            "Model | First token | Each later one | In all | A later one, over the fused base's", decoding()
+        ),
+        "host": table("Ours / peft | Milliseconds | Calls | As fast (target)", host()),
         "dry_run": table(
             "Ours / peft | Launches a layer | MiB a layer | Host, ms | Waits | Kernels compiled", dry_run()
         ),
@@ -106,7 +122,7 @@ def plot(reports: list[Report]) -> None:
 
 
 def reports() -> list[Report]:
-    return json.loads((ROOT / "benchmarks" / "results" / "steps-cpu.json").read_text())["results"]
+    return stored("steps-cpu")["results"]
 
 
 if __name__ == "__main__":
