@@ -67,7 +67,7 @@ def steps(case: Case) -> dict[str, timing.Step]:
 
 
 def _calls(step: timing.Step) -> int:
-    """Of Python's functions and of built-in ones. Unlike a time, this is the same on any machine."""
+    """Of Python's functions and of built-in ones. Unlike a time, this does not drift between runs."""
     with cProfile.Profile() as profile:
         step()
     return sum(entry.callcount for entry in profile.getstats())

@@ -50,7 +50,7 @@ def _peer_of(adapted: Any) -> tuple[Any, str]:
     paths = [spec.paths[site.host] for site in LoraTuner().sites(spec, delta)]
     options = {"config": copy.deepcopy(adapted.config), "attn_implementation": original_of(adapted.config)}
     options |= {"dtype": adapted.dtype, "ignore_mismatched_sizes": True}  # its head and its new words are made anew
-    base = type(adapted).from_pretrained(adapted.name_or_path, **options).to(adapted.device)
+    base = type(adapted).from_pretrained(adapted.name_or_path, trust_remote_code=False, **options).to(adapted.device)
     model = subjects.with_peft(base, subjects.Tuning(rank=delta.rank, targets=paths, dropout=delta.dropout))
     return model, "the same LoRA" if same else "no such method, and runs LoRA of rank 16 on q and v"
 

@@ -89,7 +89,8 @@ def _base(name: str, config: Any, dtype: torch.dtype, head: Head) -> Any:
 
 
 def _own_config(folder: str) -> Path | None:
-    if (path := files.own_config(Path(folder))) is None and (Path(folder) / WHOLE_MODEL).exists():
+    path, pefts = files.own_config(Path(folder)), Path(folder, files.PEFT_CONFIG)
+    if path is None and not pefts.exists() and Path(folder, WHOLE_MODEL).exists():
         raise ValueError(f"{folder} holds a whole model, and no adapter; name it as the model")
     return path
 

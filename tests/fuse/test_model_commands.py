@@ -59,6 +59,13 @@ def test_check_takes_a_saved_adapter(target, saved, tmp_path):
 
 
 @pytest.mark.on("cpu")
+def test_pefts_adapter_may_have_a_models_config_beside_it(target, saved, tmp_path):
+    (model := with_lora()).save_pretrained(tmp_path / "adapter")
+    model.config.save_pretrained(tmp_path / "adapter")
+    assert check(saved(), "--adapter", str(tmp_path / "adapter"), "--steps", "2") == 0
+
+
+@pytest.mark.on("cpu")
 @pytest.mark.parametrize(
     ("family", "head", "task"),
     [
