@@ -75,13 +75,13 @@ def _watch_extension(target, monkeypatch):
 
 
 def _watch_triton(target, monkeypatch):
-    from triton.runtime.jit import KernelInterface
+    from peft_kernels.backends import handles
 
-    def launch(kernel, grid, original=KernelInterface.__getitem__):
+    def launch(kernel, *args, original=handles.launch, **constants):
         target.launched.append(kernel.__name__)
-        return original(kernel, grid)
+        original(kernel, *args, **constants)
 
-    monkeypatch.setattr(KernelInterface, "__getitem__", launch)
+    monkeypatch.setattr(handles, "launch", launch)
 
 
 @pytest.fixture(params=[pytest.param(name, marks=LANES.get(name, ())) for name in TARGETS])

@@ -12,6 +12,8 @@ import torch
 import triton
 from triton.runtime.errors import OutOfResources
 
+from peft_kernels.backends import handles
+
 PATIENCE = 0.5  # seconds; loading kernels from Triton's cache on disk takes less, and passes in silence
 
 
@@ -23,9 +25,9 @@ _compiling = _Compiling()
 
 
 def start(kernel: Any, *grid: int) -> Callable[..., Any]:
-    """`kernel[grid]`."""
+    """`kernel[grid]`, by a cached handle after the first launch."""
     if (kernels := _compiling.kernels) is None:
-        return kernel[grid]
+        return functools.partial(handles.launch, kernel, grid)
     return lambda *args, **options: kernels.append(kernel.warmup(*args, grid=grid, **options))
 
 

@@ -1,6 +1,5 @@
 """Tile sizes of the Triton kernels. Nothing is tuned at run time; `peft-kernels tune` may have stored better ones."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 # From Triton 3.10 on, a multiplication and an addition are fused only when asked.
@@ -117,8 +116,10 @@ _TABLE: dict[str, dict[str, list[tuple[int, Tile]]]] = {
 
 def preferred(kernel: str, architecture: str, width: int, element_size: int) -> Tile:
     table = _TABLE[kernel]
-    rows = table["fp32"] if element_size == 4 else table.get(architecture, table["other"])
-    return next(tile for largest, tile in rows if width <= largest)
+    for largest, tile in table["fp32"] if element_size == 4 else table.get(architecture, table["other"]):
+        if width <= largest:
+            return tile
+    raise ValueError(f"{kernel} has no tile for a width of {width}")
 
 
 def key(kernel: str, width: int, element_size: int) -> str:
@@ -126,18 +127,13 @@ def key(kernel: str, width: int, element_size: int) -> str:
     return f"{kernel}, width up to {1 << (width - 1).bit_length()}, {element_size} bytes"
 
 
-def shrinking(tile: Tile) -> Iterator[Tile]:
-    """The tile, then ever smaller ones, for a GPU whose shared memory does not hold it."""
-    while True:
-        yield tile
-        longest = max(tile.rows, tile.cols, tile.depth)
-        if tile.stages > 2 or (tile.stages == 2 and longest <= 32):
-            tile = tile._replace(stages=tile.stages - 1)
-        elif longest <= 16:
-            return
-        elif tile.depth == longest:
-            tile = tile._replace(depth=longest // 2)
-        elif tile.cols == longest:
-            tile = tile._replace(cols=longest // 2)
-        else:
-            tile = tile._replace(rows=longest // 2)
+def smaller(tile: Tile) -> Tile | None:
+    """The next tile to try on a GPU whose shared memory does not hold this one."""
+    longest = max(tile.rows, tile.cols, tile.depth)
+    if tile.stages > 2 or (tile.stages == 2 and longest <= 32):
+        return tile._replace(stages=tile.stages - 1)
+    if longest <= 16:
+        return None
+    if tile.depth == longest:
+        return tile._replace(depth=longest // 2)
+    return tile._replace(cols=longest // 2) if tile.cols == longest else tile._replace(rows=longest // 2)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -19,6 +20,7 @@ VECTOR = 8  # half-precision elements in a 16-byte load
 PROCESSORS_WITHOUT_A_GPU = 2
 
 Result = TypeVar("Result")
+_HERE = contextlib.nullcontext()
 
 
 def cdiv(a: int, b: int) -> int:
@@ -39,13 +41,14 @@ def architecture(device: torch.device) -> str:
     return f"sm_{target.arch}" if target.backend == "cuda" else str(target.arch)
 
 
+@functools.cache
+def _multiprocessors(device: torch.device) -> int | None:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else None
+
+
 def processors(device: torch.device) -> int:
     """How many programs run at once, roughly; it decides how finely a reduction is split."""
-    return (
-        torch.cuda.get_device_properties(device).multi_processor_count
-        if device.type == "cuda"
-        else PROCESSORS_WITHOUT_A_GPU
-    )
+    return _multiprocessors(device) or PROCESSORS_WITHOUT_A_GPU
 
 
 def precision(dtype: torch.dtype) -> str:
@@ -59,31 +62,35 @@ def addressable(tensor: Tensor) -> Tensor:
 
     Kernels rely on this: where the width is a multiple of VECTOR, so is every stride.
     """
-    *outer, last = tensor.stride()
-    aligned = tensor.shape[-1] % VECTOR or not (tensor.data_ptr() % 16 or any(s % VECTOR for s in outer))
-    if last == 1 and outer[-1] <= MAX_ROW_STRIDE and aligned:
+    strides = tensor.stride()
+    aligned = not (tensor.data_ptr() % 16 or math.gcd(*strides[:-1]) % VECTOR) or tensor.shape[-1] % VECTOR
+    if strides[-1] == 1 and strides[-2] <= MAX_ROW_STRIDE and aligned:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def on_device(like: Tensor) -> contextlib.AbstractContextManager[object]:
-    elsewhere = like.is_cuda and like.device.index != torch.cuda.current_device()
-    return torch.cuda.device(like.device) if elsewhere else contextlib.nullcontext()
+    elsewhere = like.is_cuda and like.get_device() != torch.cuda.current_device()
+    return torch.cuda.device(like.device) if elsewhere else _HERE
 
 
 def tile_for(kernel: str, width: int, like: Tensor) -> Tile:
-    tuned = tuning.table(like.device)["tiles"]
+    device = like.device
+    tuned = tuning.table(device)["tiles"]
     if tuned and (found := tuned.get(tiles.key(kernel, width, like.itemsize))):
         return Tile(*found)
-    return tiles.preferred(kernel, architecture(like.device), width, like.itemsize)
+    return tiles.preferred(kernel, architecture(device), width, like.itemsize)
 
 
 def launch(kernel: str, width: int, like: Tensor, run: Callable[[Tile], Result]) -> Result:
     """Call `run` on `like`'s device with the kernel's tile, or the largest smaller one that fits the GPU."""
-    with on_device(like):
-        for tile in tiles.shrinking(tile_for(kernel, width, like)):
-            try:
-                return run(tile)
-            except OutOfResources as error:  # raised before anything runs
-                shortage = error
+    if (context := on_device(like)) is not _HERE:
+        with context:
+            return launch(kernel, width, like, run)
+    tile: Tile | None = tile_for(kernel, width, like)
+    while tile is not None:
+        try:
+            return run(tile)
+        except OutOfResources as error:  # raised before anything runs
+            tile, shortage = tiles.smaller(tile), str(error)
     raise RuntimeError(f"no tile of {kernel} at width {width} fits this GPU: {shortage}")

@@ -15,14 +15,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
-from triton.runtime.jit import KernelInterface
 
-from peft_kernels.backends import triton_runtime
+from peft_kernels.backends import handles, triton_runtime
 from peft_kernels.ops import registration
 
 SMALL = 1 << 14  # elements of a floating-point tensor whose values are still computed
 REWRITTEN = {"attention_merge": 3, "attention_merge_grad": 5}  # the argument that a kernel reads and writes
-FREE = ("empty", "detach", "_unsafe_view", "randint", "lift_fresh", "promote_types", "_record_function")
+FREE = ("empty", "detach", "_unsafe_view", "lift_fresh", "promote_types", "_record_function")
 WAITS = ("_local_scalar_dense", "nonzero", "equal", "masked_select")
 H100_PROCESSORS = 132
 
@@ -105,18 +104,15 @@ def _dropout(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = F
 @contextlib.contextmanager
 def counting(through_the_driver: bool) -> Iterator[Counter]:
     """As an H100 would launch. Enter the counter around the work."""
-    counter, launcher = Counter(), KernelInterface.__getitem__
+    counter, launch = Counter(), handles.launch
 
-    def counted(kernel: Any, grid: Any) -> Callable[..., None]:
-        def launch(*args: Any, **kwargs: Any) -> None:
-            counter.kernel(kernel.__name__, *args, **kwargs)
-            if through_the_driver:
-                launcher(kernel, grid)(*args, **kwargs)
-
-        return launch
+    def counted(kernel: Any, grid: tuple[int, ...], /, *args: Any, **kwargs: Any) -> None:
+        counter.kernel(kernel.__name__, *args, **kwargs)
+        if through_the_driver:
+            launch(kernel, grid, *args, **kwargs)
 
     with (
-        mock.patch.object(KernelInterface, "__getitem__", counted),
+        mock.patch.object(handles, "launch", counted),
         mock.patch.object(triton_runtime, "PROCESSORS_WITHOUT_A_GPU", H100_PROCESSORS),
         mock.patch.object(registration, "_needs_dispatcher", lambda args: False),
         mock.patch.multiple(F, scaled_dot_product_attention=_flash, dropout=_dropout),

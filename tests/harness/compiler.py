@@ -26,7 +26,11 @@ def compiling_for(name, fresh=False):
         launched.append(kernel)
         return describe(kernel, *args)
 
-    with stub_driver(name, fresh), mock.patch.object(CompiledKernel, "launch_metadata", record):
+    with (
+        stub_driver(name, fresh),
+        mock.patch.object(CompiledKernel, "launch_metadata", record),
+        mock.patch.object(triton.knobs.runtime, "launch_enter_hook", lambda metadata: None),  # which asks for it
+    ):
         yield launched
 
 
