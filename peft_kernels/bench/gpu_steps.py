@@ -18,7 +18,7 @@ from peft_kernels.bench.gpu_cases import Batch, GpuStep
 from peft_kernels.check.compare import GRADIENT_FACTOR, OUTPUT_FACTOR
 from peft_kernels.check.model import in_plain_layers
 from peft_kernels.models import explain
-from peft_kernels.models.batch.plan import STACKS
+from peft_kernels.models.batch.survey import STACKS
 from peft_kernels.models.layers.attention import SDPA_ON_GPU
 
 BATCHES, PROFILE_TOP = 6, 12

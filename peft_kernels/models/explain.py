@@ -9,7 +9,7 @@ from torch import nn
 from peft_kernels.backends import trust
 from peft_kernels.models import forward, reports
 from peft_kernels.models.adapters.registry import adapted_models, base_modules, containers
-from peft_kernels.models.batch import plan
+from peft_kernels.models.batch import plan, survey
 from peft_kernels.models.peft_compat import check_module, peft_layers, peft_models
 from peft_kernels.models.reports import Layer
 from peft_kernels.models.spec.model_spec import ModelSpec, find_specs
@@ -81,10 +81,10 @@ def _verdicts(layers: Sequence[Layer]) -> Iterator[str]:
 
 
 def _padding_fallback(model: nn.Module) -> str | None:
-    if plan.STACKS.get(model) is None:
+    if survey.STACKS.get(model) is None:
         return "the model is not fused"
-    survey = plan.survey(model)
-    return survey.fallback or plan.config_fallback(model) or forward.verified_head(model, survey.key).fallback
+    found = survey.survey(model)
+    return found.fallback or plan.config_fallback(model) or forward.verified_head(model, found.key).fallback
 
 
 def _count(module: nn.Module, recurse: bool = True) -> int:
@@ -112,7 +112,7 @@ def explain(model: nn.Module) -> Explanation:
     calls = (
         part.last_call or (_UNSEEN if reason is None else f"nothing is packed, since {reason}",)
         for part, reason in known.items()
-        if plan.STACKS.get(part)
+        if survey.STACKS.get(part)
     )
     summary = (*_verdicts(layers), f"padding: {'; '.join(dict.fromkeys(padding)) or 'kept, since no family is known'}")
     trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)

@@ -15,13 +15,14 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from peft_kernels.backends.choice import requested_backend
 from peft_kernels.models.adapters import mixed_batch
-from peft_kernels.models.batch import plan, positions, sequences, unpadding
+from peft_kernels.models.batch import plan, positions, sequences, survey, unpadding
 from peft_kernels.models.layers import attention, lm_head
 from peft_kernels.models.layers.masks import TAKE_A_MASK
 from peft_kernels.models.patch import checkpointing, configs, context, hf_compat, torch_compat
 from peft_kernels.models.patch.context import KEYWORD, ForwardContext, LayerCall, current
 from peft_kernels.models.patch.hf_compat import Arguments
 from peft_kernels.models.patch.patch_set import patches, post_hook, pre_hook, set_attributes
+from peft_kernels.models.patch.snapshot import SNAPSHOTS, Snapshots
 from peft_kernels.models.patch.state import ATTENTION, LAYER, STACK, STATE, LayerPlan, ModelState, StackPlan
 from peft_kernels.models.peft_compat import prefix as peft_prefix
 from peft_kernels.models.spec import heads, probe, user_code
@@ -50,11 +51,11 @@ def _plan_call(model: PreTrainedModel, args: Args, kwargs: Arguments, compiled: 
     fallback = "the model is compiled" if compiled else plan.call_fallback(model, arguments)
     fuses_loss = state.options.fused_loss and model.training and arguments.get("labels") is not None
     if fallback is None or fuses_loss:
-        survey = plan.survey(model)
-        context.update(ctx := ctx._replace(verified=survey.verified and not compiled))
-        fallback = survey.fallback or fallback
+        found = survey.survey(model)
+        context.update(ctx := ctx._replace(verified=found.verified and not compiled))
+        fallback = found.fallback or fallback
     if fallback is None or fuses_loss:
-        head = verified_head(model, survey.key)
+        head = verified_head(model, found.key)
         fallback, fuses_loss = fallback or head.fallback, fuses_loss and head.fused_loss
         host = positions.on_the_host(arguments, state) if fallback is None or fuses_loss else {}
     if fallback is not None:
@@ -105,8 +106,8 @@ def begin_stack(stack: nn.Module, args: Args, kwargs: Arguments) -> tuple[Args, 
     if steps.needs_attention:
         _keep_our_attention(_config(stack))
     if torch.is_grad_enabled() and not (ctx.verified or torch.compiler.is_compiling()):
-        modules = user_code.modules_in([stack.get_submodule(steps.entry.layers)], ctx.adapter)
-        ctx = ctx._replace(verified=plan.replays_as_it_ran(modules) and not user_code.find(stack, modules))
+        layers = stack.get_submodule(steps.entry.layers)
+        ctx = ctx._replace(verified=survey.survey_layers(stack, [layers], ctx.adapter).verified)
     if state.registry.records and state.attention not in TAKE_A_MASK:
         if hf_compat.attention_name(_config(stack)) == attention.ANY_OTHER:
             ctx = ctx._replace(flattened=sequences.flattened_offsets(arguments))
@@ -171,7 +172,8 @@ def patch_entries(spec: ModelSpec, state: ModelState) -> None:
                 names = parameters_of(type(place.layer))
                 encoder_states = names.index("encoder_hidden_states") if "encoder_hidden_states" in names else None
                 LAYER[place.layer] = LayerPlan(state, place.position, place.sublayer, encoder_states)
-    plan.STACKS[spec.model] = tuple(STACK[stack.module] for stack in spec.stacks)
+                SNAPSHOTS[place.layer] = Snapshots()
+    survey.STACKS[spec.model] = tuple(STACK[stack.module] for stack in spec.stacks)
     set_attributes(spec.model, last_call=())
     pre_hook(spec.model, plan_call, with_kwargs=True)
 
@@ -220,7 +222,7 @@ def probe_head(model: PreTrainedModel) -> Head:
 
 def verified_head(model: PreTrainedModel, key: int | None = None) -> Head:
     """The probe runs at the first call that could use its verdict, and again once a module has been replaced."""
-    state, key = STATE[model], key or plan.survey(model).key
+    state, key = STATE[model], key or survey.survey(model).key
     if state.head is None or not (state.head[0] in (None, key) or torch_compat.is_replica(model)):
         state.head = key, probe_head(model)
     return state.head[1]

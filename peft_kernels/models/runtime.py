@@ -13,7 +13,7 @@ from peft_kernels.backends.choice import FallbackWarning
 from peft_kernels.models import forward
 from peft_kernels.models.adapters import mixed_batch, task_heads
 from peft_kernels.models.adapters.registry import base_modules
-from peft_kernels.models.batch.plan import STACKS
+from peft_kernels.models.batch.survey import STACKS
 from peft_kernels.models.domain import vocabulary
 from peft_kernels.models.layers import attention, blocks, linear, lora
 from peft_kernels.models.patch import configs, context, hf_compat, patch_set, torch_compat

@@ -10,6 +10,7 @@ from torch.nn.modules import module as torch_module
 
 CALL, REPLICATE = "_call_impl", "_replicate_for_data_parallel"  # methods that an instance can override
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")  # by torch.compile, and by torch's checkpoint wrapper
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
 def children(module: nn.Module) -> dict[str, Any]:
@@ -40,6 +41,13 @@ def hooks(module: nn.Module) -> list[Callable[..., object]]:
         return []
     kinds = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
     return [hook for kind in kinds for hook in kind.values()]
+
+
+def containers(module: nn.Module) -> list[Any]:
+    """Those that decide what a call of it does: its parts, its hooks, and the plain ones among its own attributes."""
+    own = [v for name, v in vars(module).items() if type(v) in (dict, list, set) and name not in _OF_EVERY_MODULE]
+    hooks = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return [module._modules, *hooks, *own]
 
 
 def altered(modules: list[nn.Module]) -> list[nn.Module]:

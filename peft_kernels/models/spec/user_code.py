@@ -17,7 +17,7 @@ _ROW_BY_ROW = ("lora.layer", "lora.bnb", "lora.dora", "ia3", "tuners_utils", "_b
 
 
 def modules_in(roots: Iterable[nn.Module], adapter: Any = None, skipped: Iterable[nn.Module] = ()) -> list[nn.Module]:
-    """With the modules of one adapter. It is done for each call, so it builds no paths."""
+    """With the modules of one adapter. It is done often, so it builds no paths."""
     found, left_out = list(roots), {None, *skipped}
     for module in found:
         for child in children(module).values():
@@ -66,12 +66,18 @@ def _fault(module: nn.Module) -> str | None:
     return _OWN_FORWARD if dispatch.has_users_forward(module) else None
 
 
-def find(root: nn.Module, modules: list[nn.Module]) -> str | None:
-    """What the first of them holds of the user's, with its path."""
-    if torch_compat.has_global_hooks():
-        return "a global module hook is set, which expects padded rows"
+def fault_in(modules: list[nn.Module]) -> tuple[nn.Module, str] | None:
+    """The first of them that holds something of the user's, and what."""
     faults = {kind: fault for kind in set(map(type, modules)) if (fault := _class_fault(kind))}
     for module in modules if faults else torch_compat.altered(modules):
         if fault := _fault(module) or faults.get(type(module)):
-            return f"{next(path for path, other in root.named_modules() if other is module)} {fault}"
+            return module, fault
     return None
+
+
+def find(root: nn.Module, modules: list[nn.Module]) -> str | None:
+    """The same in words, with its path."""
+    if torch_compat.has_global_hooks():
+        return "a global module hook is set, which expects padded rows"
+    found = fault_in(modules)
+    return found and f"{next(path for path, other in root.named_modules() if other is found[0])} {found[1]}"
