@@ -84,7 +84,7 @@ class NinjaBuild(build_ext):
 
     def build_cpu(self, ext: Extension, compiler: list[str]) -> None:
         common = ["-fopenmp"] if sys.platform == "linux" and compiles(compiler, "-fopenmp") else ["-pthread"]
-        optimise, for_bindings = "-O3", "-O1"
+        optimise, for_bindings = "-O3", "-O2"
         if os.environ.get("PEFT_KERNELS_SANITIZE") == "1":
             common += ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1"]
             optimise, for_bindings = "-O1", "-O0"

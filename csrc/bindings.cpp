@@ -1,13 +1,14 @@
 // The Python module. It includes no torch header, so it works with every torch build.
-// Arguments arrive as tuples, in the order of the structs in cpu/api.h.
+// A kernel's function takes the instruction set, the number of threads, and tuples of tensors and options.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <cstdlib>
 #include <string>
-#include <tuple>
+#include <string_view>
 #include <vector>
 
-#include "fields.h"
+#include "reader.h"
 
 namespace pk {
 
@@ -48,61 +49,103 @@ const Kernels& kernels_for(const std::string& name) {
   throw py::value_error("this processor cannot run the instruction set '" + name + "'");
 }
 
-Attention attention_from(const py::tuple& items) {
+std::string instruction_set(const char* variable) {
+  const char* name = std::getenv(variable);
+  if (!name || !*name) return supported()[0]->name;
+  std::string names;
+  for (const Kernels* kernels : supported()) {
+    if (std::string_view(name) == kernels->name) return name;
+    names += (names.empty() ? "" : ", ") + std::string(kernels->name);
+  }
+  throw py::value_error(std::string(variable) + " is '" + name + "'; this machine has " + names);
+}
+
+// A compiled graph has not checked them, and the kernels would follow them out of bounds.
+void check_offsets(const char* name, const int32_t* offsets, Index sequences, Index total) {
+  const auto refuse = [name](const char* message, auto... numbers) {
+    throw py::value_error(std::string(py::str(message).format(name, numbers...)));
+  };
+  if (offsets && (offsets[0] != 0 || offsets[sequences] != total))
+    refuse("{} runs from {} to {}; it must run from 0 to the length, {}", offsets[0], offsets[sequences], total);
+  for (Index i = 0; offsets && i < sequences; ++i)
+    if (offsets[i + 1] < offsets[i])
+      refuse("{} falls from {} to {}; it must hold rising offsets, not lengths", offsets[i], offsets[i + 1]);
+}
+
+Attention attention_from(Reader& r, const py::tuple& items, bool forward) {
   Attention a;
-  Fields::read(items, a.q, a.k, a.v, a.prefix_k, a.prefix_v, a.mask, a.bias, a.cu_q, a.cu_k, a.sequences, a.H, a.Hkv,
-               a.Sq, a.Sk, a.L, a.D, a.behind, a.ahead, a.scale, a.softcap, a.dropout, a.chunks, a.splits, a.out, a.lse,
-               a.gate);
+  r.read(items, input(a.q, a.H, a.Sq, a.D), input(a.k, a.Hkv, a.Sk, a.D), a.v, input(a.prefix_k, a.L, a.D), a.prefix_v,
+         a.mask, a.bias, a.cu_q, a.cu_k, a.sequences, a.behind, a.ahead, a.scale, a.softcap, a.dropout, a.chunks,
+         a.splits, output_if(forward, a.out), a.lse, a.gate);
+  check_offsets("cu_seqlens", a.cu_q, a.sequences, a.Sq);
+  check_offsets("cu_seqlens_k", a.cu_k, a.sequences, a.Sk);
   return a;
 }
 
-LowRank low_rank_from(const py::tuple& items) {
+LowRank low_rank_from(Reader& r, const py::tuple& items, bool forward) {
   LowRank a;
-  Fields::read(items, a.x, a.down, a.up, a.hidden, a.preact, a.rows, a.in, a.out, a.rank, a.hidden_width, a.scale,
-               a.activation, a.dropout);
+  r.read(items, input(a.x, a.rows, a.in), a.down, input(a.up, a.out, a.rank),
+         output_if(forward, a.hidden, a.hidden_width), output_if(forward, a.preact), a.scale, a.activation, a.dropout);
   return a;
 }
 
-HyperGrid hypergrid_from(const py::tuple& items) {
+HyperGrid hypergrid_from(Reader& r, const py::tuple& items) {
   HyperGrid a;
-  Fields::read(items, a.x, a.weight, a.gate, a.offsets, a.tokens, a.in, a.out, a.sequences, a.rows, a.cols);
+  r.read(items, input(a.x, a.tokens, a.in), input(a.weight, a.out, a.in), a.gate, a.offsets, a.sequences, a.rows,
+         a.cols);
   return a;
 }
 
-Activate activate_from(const py::tuple& items) {
+Activate activate_from(Reader& r, const py::tuple& items) {
   Activate a;
-  Fields::read(items, a.x, a.up, a.rows, a.cols, a.activation, a.dropout);
+  r.read(items, input(a.x, a.rows, a.cols), a.up, a.activation, a.dropout);
   return a;
 }
 
-Norm norm_from(const py::tuple& items) {
+Norm norm_from(Reader& r, const py::tuple& items) {
   Norm a;
-  Fields::read(items, a.sum, a.weight, a.rows, a.cols, a.eps, a.rms, a.dropout);
+  Seed seed;
+  double rate;
+  r.read(items, a.weight, seed, rate, a.eps, a.rms, a.shift);
+  a.dropout = dropout_of(seed, rate);
   return a;
 }
 
-Gathered gathered_from(const py::tuple& items) {
+Rope rope_from(Reader& r, const py::tuple& items) {
+  Rope a;
+  r.read(items, input(a.input.q, a.rows, a.q_width), input(a.input.k, a.k_width), input(a.cos, a.positions, a.size),
+         a.sin, a.weights.q, a.weights.k, a.size, a.eps, a.shift);
+  return a;
+}
+
+Gathered gathered_from(Reader& r, const py::tuple& items) {
   Gathered a;
-  Fields::read(items, a.ids, a.table, a.sequences, a.length, a.adapters, a.hidden_width, a.dropout);
+  r.read(items, a.ids, a.table, a.sequences, a.length, a.adapters, a.hidden_width, a.dropout);
   return a;
 }
 
-// `read_own(items, projection)` reads the fields that belong to one kernel.
+// `read_own(items, projection)` reads the fields that belong to one kernel. The projections' columns lie side by side
+// in `hidden`.
 template <class ReadOwn>
-void read_projections(const py::list& all, Lora& a, ReadOwn read_own) {
+void read_projections(Reader& r, const py::list& all, Tensor hidden, Lora& a, ReadOwn read_own) {
   if (Index(all.size()) > MAX_PROJECTIONS) throw py::value_error("too many projections");
   for (size_t i = 0; i < all.size(); ++i) {
-    const auto [shared, own] = all[i].cast<std::pair<py::tuple, py::tuple>>();
     Projection& p = a.projections[i];
-    Fields::read(shared, p.down, p.up, p.hidden, p.out, p.rank, p.hidden_width, p.scale, p.dropout);
+    py::tuple own;
+    r.read(all[i].cast<py::tuple>(), p.down, input(p.up, p.out, p.rank), p.hidden_width, p.scale, p.dropout, own);
     read_own(own, p);
+    p.hidden = hidden;
+    if (hidden.data) hidden.data += p.hidden_width * bytes_of(hidden.dtype);
   }
 }
 
-template <class Kernel, class... Arguments>
-void without_gil(Kernel kernel, const Arguments&... arguments) {
-  py::gil_scoped_release released;
-  kernel(arguments...);
+// Defines a kernel's function, whose `body` takes a reader, the instruction set's kernels, and the arguments.
+template <class... Arguments>
+void define(py::module_& m, const char* name, void (*body)(Reader&, const Kernels&, Arguments...)) {
+  m.def(name, [body](const std::string& isa, int threads, Arguments... arguments) {
+    Reader reader(threads);
+    body(reader, kernels_for(isa), arguments...);
+  });
 }
 
 }  // namespace
@@ -110,92 +153,114 @@ void without_gil(Kernel kernel, const Arguments&... arguments) {
 
 PYBIND11_MODULE(_C, m) {
   using namespace pk;
+  using Items = const py::tuple&;
+  using Set = const Kernels&;
+  load_torch();
   m.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const Kernels* kernels : supported()) names.emplace_back(kernels->name);
     return names;
   });
-  m.def("expect_writes", [](const std::vector<std::pair<uintptr_t, uintptr_t>>& ranges, int threads) {
-    std::vector<Block> blocks;
-    for (const auto& [begin, end] : ranges) blocks.push_back({begin, end});
-    without_gil(expect_writes, blocks.data(), Index(blocks.size()), threads);
-  });
-  m.def("attention_forward", [](const std::string& isa, int threads, const py::tuple& call) {
-    without_gil(kernels_for(isa).attention_forward, attention_from(call), threads);
-  });
-  m.def("attention_backward", [](const std::string& isa, int threads, const py::tuple& call, const py::tuple& grads) {
+  m.def("instruction_set", instruction_set);
+  const auto def = [&](const char* name, auto body) { define(m, name, +body); };
+  def("attention_forward",
+      [](Reader& r, Set set, Items call) { r.run(set.attention_forward, attention_from(r, call, true)); });
+  def("attention_backward", [](Reader& r, Set set, Items call, Items grads) {
     AttentionGrads g;
-    Fields::read(grads, g.d_out, g.d_gate, g.d_q, g.d_k, g.d_v, g.d_prefix_k, g.d_prefix_v, g.d_bias, g.partial);
-    without_gil(kernels_for(isa).attention_backward, attention_from(call), g, threads);
+    r.read(grads, g.d_out, g.d_gate, output(g.d_q), output(g.d_k), output(g.d_v), output(g.d_prefix_k),
+           output(g.d_prefix_v), output(g.d_bias), g.partial);
+    r.run(set.attention_backward, attention_from(r, call, false), g);
   });
-  m.def("low_rank_forward", [](const std::string& isa, int threads, const py::tuple& call, const py::tuple& output) {
+  def("low_rank_forward", [](Reader& r, Set set, Items call, Items rest) {
     LowRankOutput o;
-    Fields::read(output, o.down_bias, o.up_bias, o.residual, o.out);
-    without_gil(kernels_for(isa).low_rank_forward, low_rank_from(call), o, threads);
+    r.read(rest, o.down_bias, o.up_bias, o.residual, output(o.out));
+    r.run(set.low_rank_forward, low_rank_from(r, call, true), o);
   });
-  m.def("low_rank_backward", [](const std::string& isa, int threads, const py::tuple& call, const py::tuple& grads) {
+  def("low_rank_backward", [](Reader& r, Set set, Items call, Items grads) {
     LowRankGrads g;
-    Fields::read(grads, g.d_out, g.adds_x, g.d_x, g.d_down, g.d_up, g.d_down_bias, g.d_up_bias);
-    without_gil(kernels_for(isa).low_rank_backward, low_rank_from(call), g, threads);
+    r.read(grads, g.d_out, g.adds_x, output(g.d_x), output(g.d_down), output(g.d_up), output(g.d_down_bias),
+           output(g.d_up_bias));
+    r.run(set.low_rank_backward, low_rank_from(r, call, false), g);
   });
-  m.def("lora_forward", [](const std::string& isa, int threads, const py::tuple& call, const py::list& projections) {
+  def("lora_forward", [](Reader& r, Set set, Items call, const py::list& projections) {
     Lora a{};
-    Fields::read(call, a.x, a.rows, a.in);
-    read_projections(projections, a,
-                     [](const py::tuple& own, Projection& p) { Fields::read(own, p.y, p.bias, p.base); });
-    without_gil(kernels_for(isa).lora_forward, a, threads);
+    Tensor hidden;
+    r.read(call, input(a.x, a.rows, a.in), output(hidden));
+    read_projections(r, projections, hidden, a,
+                     [&](Items own, Projection& p) { r.read(own, output(p.y), p.bias, p.base); });
+    r.run(set.lora_forward, a);
   });
-  m.def("lora_backward", [](const std::string& isa, int threads, const py::tuple& call, const py::list& projections) {
+  def("lora_backward", [](Reader& r, Set set, Items call, const py::list& projections) {
     Lora a{};
-    Fields::read(call, a.x, a.rows, a.in, a.d_x);
-    read_projections(projections, a,
-                     [](const py::tuple& own, Projection& p) { Fields::read(own, p.d_y, p.d_bias, p.d_down, p.d_up); });
-    without_gil(kernels_for(isa).lora_backward, a, threads);
+    Tensor hidden;
+    r.read(call, input(a.x, a.rows, a.in), hidden, output(a.d_x), a.addend);
+    read_projections(r, projections, hidden, a, [&](Items own, Projection& p) {
+      r.read(own, p.d_y, output(p.d_bias), output(p.d_down), output(p.d_up));
+    });
+    r.run(set.lora_backward, a);
   });
-  m.def("hypergrid_forward", [](const std::string& isa, int threads, const py::tuple& call, const py::tuple& output) {
+  def("hypergrid_forward", [](Reader& r, Set set, Items call, Items rest) {
     Tensor bias, y;
-    Fields::read(output, bias, y);
-    without_gil(kernels_for(isa).hypergrid_forward, hypergrid_from(call), bias, y, threads);
+    r.read(rest, bias, output(y));
+    r.run(set.hypergrid_forward, hypergrid_from(r, call), bias, y);
   });
-  m.def("hypergrid_backward", [](const std::string& isa, int threads, const py::tuple& call, const py::tuple& grads) {
+  def("hypergrid_backward", [](Reader& r, Set set, Items call, Items grads) {
     HyperGridGrads g;
-    Fields::read(grads, g.d_y, g.d_x, g.d_weight, g.d_gate);
-    without_gil(kernels_for(isa).hypergrid_backward, hypergrid_from(call), g, threads);
+    r.read(grads, g.d_y, output(g.d_x), output(g.d_weight), g.d_gate);
+    r.run(set.hypergrid_backward, hypergrid_from(r, call), g);
   });
-  m.def("activate_forward", [](const std::string& isa, int threads, const py::tuple& call, const py::tuple& output) {
+  def("activate_forward", [](Reader& r, Set set, Items call, Items rest) {
     Tensor out;
-    Fields::read(output, out);
-    without_gil(kernels_for(isa).activate_forward, activate_from(call), out, threads);
+    r.read(rest, output(out));
+    r.run(set.activate_forward, activate_from(r, call), out);
   });
-  m.def("activate_backward", [](const std::string& isa, int threads, const py::tuple& call, const py::tuple& grads) {
+  def("activate_backward", [](Reader& r, Set set, Items call, Items grads) {
     ActivateGrads g;
-    Fields::read(grads, g.d_out, g.d_x, g.d_up);
-    without_gil(kernels_for(isa).activate_backward, activate_from(call), g, threads);
+    r.read(grads, g.d_out, output(g.d_x), output(g.d_up));
+    r.run(set.activate_backward, activate_from(r, call), g);
   });
-  m.def("add_norm_forward", [](const std::string& isa, int threads, const py::tuple& call, const py::tuple& output) {
+  def("add_norm_forward", [](Reader& r, Set set, Items norm, Items rest) {
+    Norm a = norm_from(r, norm);
     NormOutput o;
-    Fields::read(output, o.x, o.residual, o.bias, o.out);
-    without_gil(kernels_for(isa).add_norm_forward, norm_from(call), o, threads);
+    r.read(rest, input(o.x, a.rows, a.cols), o.residual, o.bias, output(a.sum), output(o.out));
+    r.run(set.add_norm_forward, a, o);
   });
-  m.def("add_norm_backward", [](const std::string& isa, int threads, const py::tuple& call, const py::tuple& grads) {
+  def("add_norm_backward", [](Reader& r, Set set, Items norm, Items rest) {
+    Norm a = norm_from(r, norm);
     NormGrads g;
-    Fields::read(grads, g.d_out, g.d_sum, g.d_x, g.parts, g.slots);
-    without_gil(kernels_for(isa).add_norm_backward, norm_from(call), g, threads);
+    r.read(rest, input(a.sum, a.rows, a.cols), g.d_out, g.addend, output(g.d_sum), output(g.d_x), output(g.parts),
+           g.slots);
+    r.run(set.add_norm_backward, a, g);
   });
-  m.def("gathered_through", [](const std::string& isa, int threads, const py::tuple& call, const py::tuple& pass) {
+  def("rope_forward", [](Reader& r, Set set, Items call, Items rest) {
+    QueryKey out;
+    r.read(rest, output(out.q), output(out.k));
+    r.run(set.rope_forward, rope_from(r, call), out);
+  });
+  def("rope_backward", [](Reader& r, Set set, Items call, Items rest) {
+    QueryKey d_out, grads;
+    r.read(rest, d_out.q, d_out.k, output(grads.q), output(grads.k));
+    r.run(set.rope_backward, rope_from(r, call), d_out, grads);
+  });
+  def("gathered_through", [](Reader& r, Set set, Items call, Items pass) {
     GatheredPass p;
-    Fields::read(pass, p.from, p.first, p.second, p.to, p.up_bias, p.residual, p.preact, p.hidden, p.down_bias, p.width,
-                 p.out_width, p.backward);
-    without_gil(kernels_for(isa).gathered_through, gathered_from(call), p, threads);
+    r.read(pass, p.from, input(p.first, p.width), input(p.second, p.out_width), output(p.to), p.preact, p.hidden,
+           p.backward, p.down_bias, p.up_bias, p.residual);
+    r.run(set.gathered_through, gathered_from(r, call), p);
   });
-  m.def("gathered_weight_grad", [](const std::string& isa, int threads, const py::tuple& call, const py::tuple& grad) {
+  def("gathered_weight_grad", [](Reader& r, Set set, Items call, Items grad) {
     GatheredGrad g;
-    Fields::read(grad, g.thin, g.wide, g.grad, g.width, g.drops);
-    without_gil(kernels_for(isa).gathered_weight_grad, gathered_from(call), g, threads);
+    r.read(grad, g.thin, g.wide, output(g.grad, g.width), g.drops);
+    r.run(set.gathered_weight_grad, gathered_from(r, call), g);
   });
-  m.def("product", [](const std::string& isa, int threads, const py::tuple& call) {
+  def("product", [](Reader& r, Set set, Items call) {
     LayerProduct p;
-    Fields::read(call, p.a, p.weight, p.c, p.M, p.K, p.N, p.turned, p.adds);
-    without_gil(kernels_for(isa).product, p, threads);
+    Index depth, rows, cols;
+    r.read(call, input(p.a, p.M, p.K), Turnable{p.weight, depth, p.N, p.turned}, output(p.c, rows, cols), p.adds);
+    if (depth != p.K || rows != p.M || cols != p.N) {
+      const py::str message("a matmul of [{}, {}] and [{}, {}] does not give [{}, {}]");
+      throw py::value_error(std::string(message.format(p.M, p.K, depth, p.N, rows, cols)));
+    }
+    r.run(set.product, p);
   });
 }

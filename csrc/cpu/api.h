@@ -1,4 +1,4 @@
-// What the CPU kernels take. Python has checked every shape, dtype and stride: nothing here does.
+// What the CPU kernels take. The ops have checked shapes and dtypes, and the bindings strides: nothing here does.
 #pragma once
 
 #include <cstdint>
@@ -40,9 +40,8 @@ struct Attention {
 struct AttentionGrads {
   Tensor d_out;
   const float* d_gate;
-  Tensor d_q;
-  Tensor d_k, d_v;                // [splits * B, Hkv, Sk, D]
-  Tensor d_prefix_k, d_prefix_v;  // float32 [chunks * splits, Hkv, L, D]
+  Tensor d_q, d_k, d_v;
+  Tensor d_prefix_k, d_prefix_v;  // where each sequence has its own prefix, it is a chunk of its own
   Tensor d_bias;                  // float32 zeros [chunks, H, Sq or 1, Sk]
   bool partial;                   // out and lse cover more keys than the call has
 };
@@ -79,6 +78,7 @@ struct Projection {
 
 struct Lora {
   Tensor x, d_x;
+  Tensor addend;  // joins d_x, and may be d_x itself
   Index rows, in;
   Projection projections[MAX_PROJECTIONS];
 };
@@ -109,7 +109,7 @@ struct ActivateGrads {
 struct Norm {
   Tensor sum, weight;  // forward writes the sum, unless x itself is that
   Index rows, cols;
-  float eps;
+  float eps, shift;  // the scale is shift + weight
   bool rms;
   Dropout dropout;
 };
@@ -120,8 +120,44 @@ struct NormOutput {
 
 struct NormGrads {
   Tensor d_out, d_sum, d_x;
-  Tensor parts;  // float32 [slots, 2, cols]: the weight's gradient and the bias's, over each slot's rows
+  Tensor addend;  // the gradient that reaches the sum by the residual stream
+  Tensor parts;   // float32 [slots, 2, cols]: the weight's gradient and the bias's, over each slot's rows
   Index slots;
+};
+
+// Each [rows, heads * size].
+struct QueryKey {
+  Tensor q, k;
+};
+
+struct Rope {
+  QueryKey input, weights;  // the weights are [size], and absent without a norm
+  Tensor cos, sin;          // [positions, size]; row r takes r % positions
+  Index rows, q_width, k_width, positions, size;
+  float eps, shift;
+};
+
+struct CrossEntropy {
+  const int64_t* labels;  // a negative one is ignored
+  Index rows, classes;
+  float smoothing, softcap;
+};
+
+// `Chunk` and `Running` in ops/linear_cross_entropy/call.py.
+struct Chunk {
+  Tensor logits;
+  Index count, first;
+};
+
+struct Running {
+  float* stats;
+  Tensor mean, part;
+  Index width;
+};
+
+struct LossOutput {
+  Tensor weight, spread;  // read for x's gradient
+  float *losses, *lse;
 };
 
 // c [M, N] = a [M, K] times the weight, which is [K, N], or [N, K] if turned.
@@ -176,6 +212,12 @@ struct Kernels {
   void (*activate_backward)(const Activate&, const ActivateGrads&, int threads);
   void (*add_norm_forward)(const Norm&, const NormOutput&, int threads);
   void (*add_norm_backward)(const Norm&, const NormGrads&, int threads);
+  void (*rope_forward)(const Rope&, const QueryKey& out, int threads);
+  void (*rope_backward)(const Rope&, const QueryKey& d_out, const QueryKey& grads, int threads);
+  void (*cross_entropy_forward)(const CrossEntropy&, const Chunk&, const Running&, const Tensor& slopes, int threads);
+  void (*cross_entropy_finish)(const CrossEntropy&, const Running&, const LossOutput&, int threads);
+  void (*cross_entropy_backward)(const CrossEntropy&, const Chunk&, const float* lse, const float* d_losses,
+                                 int threads);
   void (*product)(const LayerProduct&, int threads);
   void (*gathered_through)(const Gathered&, const GatheredPass&, int threads);
   void (*gathered_weight_grad)(const Gathered&, const GatheredGrad&, int threads);

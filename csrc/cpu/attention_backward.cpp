@@ -1,6 +1,7 @@
 // Attention backward: five products a tile. A task owns all that it writes, so results repeat exactly.
 #include "attention_task.h"
 #include "kernels.h"
+#include "row_blocks.h"
 
 namespace pk::PK_ISA {
 namespace {
@@ -164,10 +165,61 @@ class Backward : AttentionTask {
   float delta_[BQ];
 };
 
+// A gradient [batch, Hkv, length, D] that `count` tasks would add to. Each gets a float32 part, and the parts are
+// summed in order, so results repeat exactly.
+class Parts {
+ public:
+  Parts(const Attention& a, const Tensor& grad, Index batch, Index length, Index count)
+      : a(a),
+        grad_(grad),
+        batch_(batch),
+        length_(length),
+        count_(grad.data && count > 1 ? count : 0),
+        stride_(round_up(a.D, W)),
+        memory_(count_ * batch * a.Hkv * length * stride_) {}
+
+  // What the tasks write: the parts along the first axis, or the gradient itself where one task fills each row.
+  Tensor target() const {
+    if (!count_) return grad_;
+    return {(char*)(float*)memory_, DType::float32, a.Hkv * length_ * stride_, length_ * stride_, stride_};
+  }
+
+  // Part p of row b of the batch is at b * batch_step + p * part_step.
+  void sum(Index batch_step, Index part_step, int threads) const {
+    const Tensor parts = target();
+    const Index tasks = count_ ? batch_ * a.Hkv : 0;
+    parallel_for(tasks * count_ * parts.head > 65536 ? threads : 1, tasks, [&](Index task) {
+      const Index b = task / a.Hkv, head = task % a.Hkv;
+      const Rows first = rows_of(parts, b * batch_step, head);
+      const Matrix total{(float*)first.data, stride_};
+      load_rows(first, length_, a.D, total);  // clears the rows' padding
+      for (Index p = 1; p < count_; ++p)
+        for (Index i = 0; i < length_; ++i)
+          add_row(rows_of(parts, b * batch_step + p * part_step, head, i), a.D, total.row(i));
+      store_rows(total, length_, a.D, rows_of(grad_, b, head));
+    });
+  }
+
+ private:
+  const Attention& a;
+  const Tensor& grad_;
+  const Index batch_, length_, count_, stride_;
+  Buffer memory_;
+};
+
 }  // namespace
 
 void attention_backward(const Attention& a, const AttentionGrads& grads, int threads) {
-  run_attention<Backward>(threads, a, grads);
+  const Index B = a.cu_q ? 1 : a.sequences;
+  const Index prefixes = grads.d_prefix_k.batch || grads.d_prefix_v.batch ? a.sequences : 1;
+  const Index sharing = a.chunks * a.splits / prefixes;
+  const Parts d_k(a, grads.d_k, B, a.Sk, a.splits), d_prefix_k(a, grads.d_prefix_k, prefixes, a.L, sharing);
+  const Parts d_v(a, grads.d_v, B, a.Sk, a.splits), d_prefix_v(a, grads.d_prefix_v, prefixes, a.L, sharing);
+  AttentionGrads g = grads;
+  g.d_k = d_k.target(), g.d_v = d_v.target(), g.d_prefix_k = d_prefix_k.target(), g.d_prefix_v = d_prefix_v.target();
+  run_attention<Backward>(threads, a, g);
+  d_k.sum(1, B, threads), d_v.sum(1, B, threads);
+  d_prefix_k.sum(sharing, 1, threads), d_prefix_v.sum(sharing, 1, threads);
 }
 
 }  // namespace pk::PK_ISA

@@ -129,12 +129,13 @@ void lora_backward(const Lora& a, int threads) {
   const Backward all[MAX_PROJECTIONS] = {{a, 0, slots, threads}, {a, 1, slots, threads}, {a, 2, slots, threads}};
   const Largest most(a);
   const Index size = block_rows(most.rank, share);
-  const bool direct = rows_of(a.x).usable_in_place(a.in);
+  const bool direct = rows_of(a.d_x).usable_in_place(a.in);
   bool reads_x = false;
   for (const Projection& p : a.projections) reads_x |= p.d_down.data != nullptr;
 
   parallel_for(threads, slots, [&](Index slot) {
-    const Scratch x_spare(size, a.in, !direct), d_x_spare(size, a.in, !direct), wide(size, a.in, most.drops);
+    const Scratch x_spare(size, a.in, !rows_of(a.x).usable_in_place(a.in));
+    const Scratch d_x_spare(size, a.in, !direct), wide(size, a.in, most.drops);
     const Scratch d_y_spare(size, most.out, most.converts), block_sum(1, most.out);
     const Scratch h(size, most.rank), d_h_memory(size, most.rank), turned(most.rank, size, most.rank > SMALL_RANK);
     const Matrix d_h = d_h_memory;
@@ -145,7 +146,9 @@ void lora_backward(const Lora& a, int threads) {
       const Rows target = rows_of(a.d_x).from(first);
       const Matrix d_x = direct ? Matrix{(float*)target.data, target.stride} : d_x_spare;
       const bool opens = first == begin;
-      bool fresh = true;  // d_x holds nothing yet
+      bool fresh = !a.addend.data;  // d_x holds nothing yet
+      if (target.data && !fresh && !(direct && a.addend.data == a.d_x.data))
+        load_rows(rows_of(a.addend).from(first), rows, a.in, d_x);
       for (const Backward& one : all) {
         const Projection& p = one.p;
         if (!p.d_y.data) continue;
@@ -169,6 +172,7 @@ void lora_backward(const Lora& a, int threads) {
         }
         fresh = false;
       }
+      if (target.data && fresh) fill_zero(d_x, rows, a.in);
       if (target.data && !direct) store_rows(d_x, rows, a.in, target);
     }
   });

@@ -1,25 +1,21 @@
-"""The C++ extension: loading it, choosing its instruction set, and describing tensors to it.
+"""The C++ extension: loading it, choosing its instruction set, and calling it.
 
-The extension has no torch headers and trusts what it is given, so every tensor crosses through `view`,
-after the op has checked shapes, dtypes and devices.
+The extension takes tensors as they are. It copies an input whose last axis is not dense, and refuses such an output or
+another device. It trusts their shapes and dtypes, which the op has checked.
 """
 
 import functools
 import importlib
-import os
 from collections.abc import Sequence
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from peft_kernels.backends import rng
-
 ISA_VARIABLE = "PEFT_KERNELS_CPU_ISA"
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.bool: 3}  # as in csrc/cpu/api.h
 
 View = tuple[int, int, int, int, int]  # address, dtype code, and the strides of up to three outer axes
-_ABSENT: View = (0, 0, 0, 0, 0)
 
 
 @functools.cache
@@ -45,32 +41,11 @@ def instruction_sets() -> tuple[str, ...]:
 
 
 def instruction_set() -> str:
-    if not (name := os.environ.get(ISA_VARIABLE)):
-        return instruction_sets()[0]
-    if name not in instruction_sets():
-        raise ValueError(f"{ISA_VARIABLE} is {name!r}; this machine has {', '.join(instruction_sets())}")
-    return name
-
-
-def unit_stride(tensor: Tensor) -> Tensor:
-    """The tensor itself where its last axis is dense, which vector loads need; else a copy."""
-    return tensor if tensor.stride(-1) == 1 or tensor.shape[-1] <= 1 else tensor.contiguous()
-
-
-def view(tensor: Tensor | None) -> View:
-    """Describe a tensor, which the caller keeps alive. Axes align at the end; one of size 1 broadcasts."""
-    if tensor is None or 0 in (shape := tensor.shape):
-        return _ABSENT
-    strides = tensor.stride()
-    if not tensor.is_cpu or (strides[-1] != 1 and shape[-1] != 1):
-        raise ValueError(f"the extension cannot read a tensor on {tensor.device} with strides {strides}")
-    if (axes := len(strides)) <= 2:  # most are, and decoding notices
-        return tensor.data_ptr(), DTYPE_CODES[tensor.dtype], 0, 0, 0 if axes == 1 or shape[0] == 1 else strides[0]
-    return described(tensor)
+    return extension().instruction_set(ISA_VARIABLE)
 
 
 def described(tensor: Tensor) -> View:
-    """On any device."""
+    """For the CUDA extension, which takes addresses. Axes align at the end; one of size 1 broadcasts."""
     shape, strides, outer = tensor.shape, tensor.stride(), [0, 0, 0]
     for axis in range(1 - len(shape), 0):
         if shape[axis - 1] != 1:
@@ -78,24 +53,8 @@ def described(tensor: Tensor) -> View:
     return tensor.data_ptr(), DTYPE_CODES[tensor.dtype], outer[0], outer[1], outer[2]
 
 
-def expect_writes(*tensors: Tensor | None) -> None:
-    """Spare a kernel the page faults of the large, new and dense tensors that it is about to fill."""
-    blocks = [(t.data_ptr(), t.data_ptr() + t.nbytes) for t in tensors if t is not None and t.nbytes >= 1 << 21]
-    if blocks:
-        extension().expect_writes(blocks, torch.get_num_threads())
-
-
-def address(tensor: Tensor | None) -> int:
-    """Of a tensor that the kernel reads as one dense array."""
-    if tensor is not None and not (tensor.is_cpu and tensor.is_contiguous()):
-        raise ValueError(f"the extension cannot read a tensor on {tensor.device} with strides {tensor.stride()}")
-    return 0 if tensor is None else tensor.data_ptr()
-
-
-def dropout(seed: Tensor | None, rate: float) -> tuple[int, int, float, bool]:
-    return 0 if seed is None else int(seed), rng.half_threshold(rate), 1 / (1 - rate), seed is not None
-
-
 def run(kernel: str, *arguments: Sequence[object]) -> None:
+    """`arguments` are as csrc/bindings.cpp reads them. A dropout is a pair of its seed, or None, and its rate."""
+    module = extension()
     # The thread count is passed because a new Python thread does not inherit OpenMP's.
-    getattr(extension(), kernel)(instruction_set(), torch.get_num_threads(), *arguments)
+    getattr(module, kernel)(module.instruction_set(ISA_VARIABLE), torch.get_num_threads(), *arguments)

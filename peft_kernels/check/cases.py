@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from peft_kernels.check.problems import Activate, AddNorm, Attention, Gathered, Grid, Lora, Loss, LowRank, Problem
+from peft_kernels.check.problems import Activate, AddNorm, Attention, Gathered, Grid, Lora, Loss, LowRank, Problem, Rope
 from peft_kernels.ops.lora_linear.call import FROZEN_LAYERS
 
 _QKV = Lora("q, k and v", outs=(96, 40, 33), ranks=(8, 30, 16), dropouts=(0.1, 0.0, 0.3))
@@ -118,6 +118,11 @@ SMALL: tuple[Problem, ...] = (
     AddNorm("frozen, no dropout", rows=3, frozen=("weight", "bias")),
     AddNorm("float32 residual", float32=("residual", "weight", "bias")),
     AddNorm("only the bias learns", residual=False, dropout=0.3, frozen=("x", "weight")),
+    Rope("plain"),
+    Rope("norm", heads=4, kv_heads=2, size=128, norm=True, own_positions=True),
+    Rope("shifted norm, head size 80", size=80, norm=True, shift=1.0, weight_dtype=torch.float32),
+    Rope("float32 tables, head size 6", length=150, size=6, table_dtype=torch.float32),
+    Rope("one token, only q learns", length=1, size=256, norm=True, frozen=("k",)),
     Loss("plain"),
     Loss("several chunks, frozen head", classes=33_000, bias=False, frozen=("weight",)),
     Loss("smoothing", classes=17_000, smoothing=0.1),
@@ -140,6 +145,7 @@ LARGE: tuple[Problem, ...] = (
     Gathered("many rows", ids=(0, 1, 3, 2, -1) * 6, length=131, width=576, out=600, dropout=0.1),
     Activate("many rows", rows=1301, width=1536, dropout=0.1),
     AddNorm("many rows", rows=2051, width=768, dropout=0.1),
+    Rope("many rows", batch=3, length=715, heads=9, kv_heads=3, norm=True),
 )
 
 # For the cuda backend: one token in each row, and no gradients.

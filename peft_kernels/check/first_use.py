@@ -8,7 +8,7 @@ import torch
 
 from peft_kernels.backends.trust import Variant
 from peft_kernels.check.compare import compare, evaluate
-from peft_kernels.check.problems import Activate, AddNorm, Attention, Gathered, Grid, Lora, Loss, LowRank, Problem
+from peft_kernels.check.problems import Activate, AddNorm, Attention, Gathered, Grid, Lora, Loss, LowRank, Problem, Rope
 
 GROSS = 8  # times the tolerance rule's allowance. This looks for wrong kernels; `peft-kernels check` applies the rule
 
@@ -25,6 +25,7 @@ _CASES: dict[str, tuple[Problem, ...]] = {
     "gathered_low_rank": (Gathered("", dropout=0.1),),
     "activate": (Activate("", width=320, dropout=0.1),),
     "add_norm": (AddNorm("", width=320, dropout=0.1),),
+    "rope": (Rope("", norm=True),),
     "linear_cross_entropy": (Loss("", classes=320, smoothing=0.1),),
 }
 _DECODING: dict[str, Problem] = {

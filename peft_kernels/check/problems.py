@@ -288,6 +288,39 @@ class AddNorm:
 
 
 @dataclass(frozen=True)
+class Rope:
+    op: ClassVar[str] = "rope"
+
+    name: str
+    batch: int = 2
+    length: int = 37
+    heads: int = 3
+    kv_heads: int = 1
+    size: int = 64
+    norm: bool = False
+    shift: float = 0.0
+    own_positions: bool = False  # for each sequence
+    table_dtype: torch.dtype | None = None  # of cos and sin; q's by default
+    weight_dtype: torch.dtype | None = None
+    frozen: tuple[str, ...] = ()
+
+    def inputs(self, device: torch.device, dtype: torch.dtype) -> Inputs:
+        random = _Random(device, dtype, self.frozen)
+        inputs = random.leaves(  # heads innermost, as a model's projections leave them
+            q=random.normal(self.batch, self.length, self.heads, self.size).transpose(1, 2),
+            k=random.normal(self.batch, self.length, self.kv_heads, self.size).transpose(1, 2),
+        )
+        angles = random.normal(self.batch if self.own_positions else 1, self.length, self.size, std=3.0)
+        inputs |= {"cos": angles.cos().to(self.table_dtype or dtype), "sin": angles.sin().to(self.table_dtype or dtype)}
+        names = ("q_weight", "k_weight") if self.norm else ()
+        return inputs | {name: 1 + random.normal(self.size, std=0.5, dtype=self.weight_dtype) for name in names}
+
+    def run(self, inputs: Inputs, backend: str | None) -> dict[str, Tensor]:
+        arguments: dict[str, Any] = inputs
+        return dict(zip(("q", "k"), ops.rope(**arguments, shift=self.shift, backend=backend), strict=True))
+
+
+@dataclass(frozen=True)
 class Loss:
     op: ClassVar[str] = "linear_cross_entropy"
 
@@ -361,4 +394,4 @@ class Gathered:
         return {"out": ops.gathered_low_rank(x, bank, inputs["ids"], residual=residual, backend=backend)}
 
 
-Problem = Gathered | Attention | LowRank | Lora | Grid | Activate | AddNorm | Loss
+Problem = Gathered | Attention | LowRank | Lora | Grid | Activate | AddNorm | Rope | Loss

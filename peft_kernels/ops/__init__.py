@@ -10,6 +10,7 @@ from peft_kernels.ops.lora_linear.api import lora_linear, lora_linears
 from peft_kernels.ops.lora_linear.call import Projection
 from peft_kernels.ops.low_rank.api import low_rank
 from peft_kernels.ops.prefix_attention.api import prefix_attention
+from peft_kernels.ops.rope.api import rope
 
 __all__ = [
     "Bank",
@@ -24,4 +25,5 @@ __all__ = [
     "lora_linears",
     "low_rank",
     "prefix_attention",
+    "rope",
 ]

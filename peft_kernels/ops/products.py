@@ -45,12 +45,10 @@ def takes(rows: int, weight: Tensor) -> bool:
 
 def multiply(a: Tensor, b: Tensor, out: Tensor, adds: bool = False) -> Tensor:
     """`out = a b`, or `out += a b`, where `out` is dense. Where our kernel takes it, the others may be float32."""
-    if not (takes(a.shape[0], b) and a.numel() and b.numel()):
-        return out.addmm_(a, b) if adds else torch.mm(a, b, out=out)
-    turned = b.stride(0) == 1
-    a, weight = native.unit_stride(a), native.unit_stride(b.T if turned else b)
-    native.run("product", (*map(native.view, (a, weight, out)), *a.shape, b.shape[1], turned, adds))
-    return out
+    if b.is_cpu and takes(a.shape[0], b) and a.numel() and b.numel():
+        native.run("product", (a, b, out, adds))
+        return out
+    return out.addmm_(a, b) if adds else torch.mm(a, b, out=out)
 
 
 def _empty_output(x: Tensor, weight: Tensor, bias: Tensor | None) -> list[Tensor]:
@@ -64,7 +62,6 @@ def _rows(x: Tensor) -> Tensor:
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> list[Tensor]:
     [y] = _empty_output(x, weight, bias)
-    native.expect_writes(y)
     multiply(_rows(x), weight.T, _rows(y if bias is None else y.copy_(bias)), adds=bias is not None)
     return [y]
 

@@ -10,7 +10,7 @@ Dropout = tuple[Tensor | None, int, float]  # the seed, half the threshold, and 
 
 
 def dropout_of(seed: Tensor | None, rate: float) -> Dropout:
-    return seed, rng.half_threshold(rate), 1 / (1 - rate)
+    return (None, 0, 1.0) if seed is None else (seed, rng.half_threshold(rate), 1 / (1 - rate))
 
 
 def dense(tensor: Tensor | None) -> Tensor | None:

@@ -15,7 +15,7 @@ from peft_kernels.bench.ops import training_step
 from peft_kernels.bench.timing import peak_bytes, saved_for_backward
 from peft_kernels.check import cases
 from peft_kernels.check.compare import evaluate
-from peft_kernels.check.problems import Activate, AddNorm, Attention, Gathered, Grid, Lora, Loss, LowRank
+from peft_kernels.check.problems import Activate, AddNorm, Attention, Gathered, Grid, Lora, Loss, LowRank, Rope
 from peft_kernels.ops.lora_linear import library as lora_library
 from peft_kernels.ops.lora_linear.call import Call
 
@@ -26,6 +26,7 @@ GRID = Grid("", batch=2, length=20, width=32, out=24, grid=(3, 4))
 ACTIVATE = Activate("", rows=20, width=32, dropout=0.2)
 NORM = AddNorm("", rows=20, width=32, dropout=0.2)
 GATHERED = Gathered("", length=7, width=32, out=24, dropout=0.2)
+ROPE = Rope("", length=7, size=16, norm=True)
 PROBLEMS = [
     ATTENTION,
     replace(ATTENTION, name="ungated", gated=False),
@@ -41,7 +42,7 @@ def leaves_of(inputs):
     return [tensor for tensor in inputs.values() if tensor.requires_grad]
 
 
-@pytest.mark.parametrize("problem", [*PROBLEMS, ACTIVATE, NORM, GATHERED], ids=name_of)
+@pytest.mark.parametrize("problem", [*PROBLEMS, ACTIVATE, NORM, GATHERED, ROPE], ids=name_of)
 def test_inputs_and_incoming_gradients_are_not_written(target, problem):
     inputs = problem.inputs(target.device, torch.float32)
     before = {name: tensor.clone() for name, tensor in inputs.items()}
@@ -324,6 +325,7 @@ def test_a_projection_whose_result_goes_unused_gets_no_gradient(target, used):
         ACTIVATE,
         NORM,
         GATHERED,
+        ROPE,
         Attention("vendor", queries=20, size=16, causal=True, route="vendor"),
     ],
     ids=name_of,

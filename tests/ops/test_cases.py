@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from peft_kernels.backends import native
 from peft_kernels.check import cases
 from peft_kernels.check.compare import evaluate
-from peft_kernels.check.problems import Activate, AddNorm, Attention, Gathered, Grid, Lora, Loss, LowRank
+from peft_kernels.check.problems import Activate, AddNorm, Attention, Gathered, Grid, Lora, Loss, LowRank, Rope
 
 pytestmark = [pytest.mark.usefixtures("poisoned_memory"), pytest.mark.sanitizers]
 LOSSES = [problem for problem in cases.SMALL if isinstance(problem, Loss)]  # its products are the vendor's
@@ -34,6 +34,7 @@ def test_every_kernel_is_met(target):
         Gathered("", ids=(1, 0), length=5, ranks=(8, 20)),
         Activate("", rows=5),
         AddNorm("", rows=5),
+        Rope("", length=5, norm=True),
     ):
         assert_passes(problem, target, torch.bfloat16)
     every = {name for name in dir(native.extension()) if name.endswith(("ward", "through", "_grad"))}

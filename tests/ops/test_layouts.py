@@ -7,7 +7,7 @@ import torch
 from harness.judge import DTYPES, assert_passes, name_of
 
 from peft_kernels.backends import native
-from peft_kernels.check.problems import Activate, AddNorm, Attention, Gathered, Grid, Lora, Loss, LowRank
+from peft_kernels.check.problems import Activate, AddNorm, Attention, Gathered, Grid, Lora, Loss, LowRank, Rope
 
 pytestmark = [pytest.mark.usefixtures("poisoned_memory"), pytest.mark.sanitizers]
 
@@ -22,6 +22,7 @@ PROBLEMS = [
     Activate("", rows=20, width=32),
     Gathered("", length=7, width=32, out=24),
     AddNorm("", rows=20, width=32),
+    Rope("", length=5, size=16, norm=True, own_positions=True),
 ]
 
 
@@ -73,6 +74,7 @@ def test_any_strides(target, problem, dtype, change):
         Gathered("ones", ids=(0,), length=1, width=1, out=1, ranks=(1,)),
         Activate("ones", rows=1, width=1),
         AddNorm("one row", rows=1, width=5, rms=True),
+        Rope("ones", batch=1, length=1, heads=1, size=2),
     ],
     ids=name_of,
 )
@@ -110,6 +112,8 @@ def test_a_key_that_takes_all_of_the_weight_leaves_no_noise_in_the_gradients(tar
         Activate("no rows", rows=0),
         Gathered("no tokens", length=0),
         AddNorm("no rows", rows=0),
+        Rope("no tokens", length=0, norm=True),
+        Rope("no rows", batch=0),
         Loss("no rows", rows=0),
     ],
     ids=name_of,

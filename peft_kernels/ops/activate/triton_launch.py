@@ -1,6 +1,6 @@
 """The activation's Triton kernels, and launching them."""
 
-from typing import Any
+import functools
 
 import triton
 import triton.language as tl
@@ -70,20 +70,30 @@ def activate_backward(
         store(p_d_x, o_row, o_col, rows, COLS, b_d * b_slope)
 
 
-def _run(kernel: Any, call: Call, *rest: Tensor | None) -> None:
-    rows, cols = call.x.shape
+@functools.cache
+def _tile(cols: int) -> tuple[int, int, int]:
+    """A program's rows and columns, and the programs across a row."""
     across = min(block(cols), 256)
-    down = _ELEMENTS // across
-    with triton_runtime.on_device(call.x):
-        start(kernel, cdiv(rows, down) * cdiv(cols, across))(
-            dense(call.x), dense(call.up), *dropout_of(call.seed, call.dropout), rows, *map(dense, rest),
-            call.activation, cols, down, across, **FP_FUSION,
-        )  # fmt: skip
+    return _ELEMENTS // across, across, cdiv(cols, across)
 
 
 def forward(call: Call, out: Tensor) -> None:
-    _run(activate_forward, call, out)
+    x, up, seed, activation, dropout = call
+    rows, cols = x.shape
+    down, across, programs = _tile(cols)
+    with triton_runtime.on_device(x):
+        start(activate_forward, -(-rows // down) * programs)(
+            x.contiguous(), dense(up), *dropout_of(seed, dropout), rows, out, activation, cols, down, across,
+            **FP_FUSION,
+        )  # fmt: skip
 
 
 def backward(call: Call, d_out: Tensor, d_x: Tensor | None, d_up: Tensor | None) -> None:
-    _run(activate_backward, call, d_out, d_x, d_up)
+    x, up, seed, activation, dropout = call
+    rows, cols = x.shape
+    down, across, programs = _tile(cols)
+    with triton_runtime.on_device(x):
+        start(activate_backward, -(-rows // down) * programs)(
+            x.contiguous(), dense(up), *dropout_of(seed, dropout), rows, d_out.contiguous(), d_x, d_up, activation,
+            cols, down, across, **FP_FUSION,
+        )  # fmt: skip

@@ -8,13 +8,14 @@ MAX_WIDTH = 16384  # a row stays in a Triton program's registers
 
 
 class Norm(NamedTuple):
-    """What both directions need."""
+    """What both directions need, in the order in which csrc/bindings.cpp reads it."""
 
     weight: Tensor  # [cols]
     seed: Tensor | None  # None without dropout
     dropout: float
     eps: float
     rms: bool
+    shift: float = 0.0  # the scale is shift + weight, summed in float32
 
 
 class Grads(NamedTuple):

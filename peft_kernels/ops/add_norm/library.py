@@ -23,11 +23,11 @@ def _empty_outputs(x: Tensor, residual: Tensor | None, *rest: Any) -> tuple[Tens
 
 def _forward(
     x: Tensor, residual: Tensor | None, bias: Tensor | None, weight: Tensor, seed: Tensor | None, dropout: float,
-    eps: float, rms: bool, backend: str,
+    eps: float, rms: bool, backend: str, shift: float = 0.0,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     out, total = _empty_outputs(x, residual, bias, weight, seed)
     if out.numel():
-        norm = Norm(weight, seed, dropout, eps, rms)
+        norm = Norm(weight, seed, dropout, eps, rms, shift)
         launcher("add_norm", backend).forward(x, residual, bias, norm, total if total.numel() else None, out)
     return out, total
 
@@ -39,7 +39,7 @@ def _empty_grads(wanted: Sequence[bool], x_dtype: torch.dtype, d_out: Tensor, *_
 
 def _backward(
     wanted: Sequence[bool], x_dtype: torch.dtype, d_out: Tensor, total: Tensor, weight: Tensor, seed: Tensor | None,
-    dropout: float, eps: float, rms: bool, backend: str,
+    dropout: float, eps: float, rms: bool, backend: str, shift: float = 0.0,
 ) -> list[Tensor]:  # fmt: skip
     """Returns those that are wanted of the sum's gradient, x's, and the weight's stacked on the bias's."""
     grads, kernels = _empty_grads(wanted, x_dtype, d_out), launcher("add_norm", backend)
@@ -47,7 +47,7 @@ def _backward(
         return [grad.zero_() for grad in grads]
     d_total, d_x, d_both = spread(wanted, grads)
     parts = None if d_both is None else d_both.new_empty(kernels.slots(total), *d_both.shape)
-    kernels.backward(total, Norm(weight, seed, dropout, eps, rms), d_out, Grads(d_total, d_x, parts))
+    kernels.backward(total, Norm(weight, seed, dropout, eps, rms, shift), d_out, Grads(d_total, d_x, parts))
     if parts is not None:
         torch.sum(parts, 0, out=d_both)
     return grads
@@ -83,10 +83,11 @@ backward = register("add_norm_backward", _backward, _empty_grads)
 
 
 def add_norm(x: Tensor, residual: Tensor | None, bias: Tensor | None, norm: Norm, backend: str) -> Tensor:
-    (out, total), eps, rms = forward(x, residual, bias, *norm, backend), norm.eps, norm.rms
+    out, total = forward(x, residual, bias, *norm[:5], backend, norm.shift)
+    eps, rms, shift = norm[3:]
 
     def again(total: Tensor, bias: Tensor | None, weight: Tensor) -> Tensor:
-        return _forward(total, None, bias, weight, None, 0.0, eps, rms, backend)[0]
+        return _forward(total, None, bias, weight, None, 0.0, eps, rms, backend, shift)[0]
 
     recipes.attach(out, again, total if _adds(residual, norm.seed) else x, parameters=(bias, norm.weight))
     return out

@@ -12,5 +12,6 @@ def add_norm(x: Tensor, residual: Tensor | None, bias: Tensor | None, norm: Norm
     total = total if residual is None else residual + total
     z = total.to(torch.promote_types(total.dtype, torch.float32))
     z = z if norm.rms else z - z.mean(-1, keepdim=True)
-    y = z * torch.rsqrt(z.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
+    scale = norm.weight.to(z.dtype) + norm.shift if norm.shift else norm.weight
+    y = z * torch.rsqrt(z.square().mean(-1, keepdim=True) + norm.eps) * scale
     return (y if bias is None else y + bias).to(total.dtype)

@@ -1,5 +1,7 @@
 """The norm's Triton kernels, and launching them. A program holds whole rows."""
 
+import functools
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -26,8 +28,8 @@ def _normalised(
 @triton.jit(do_not_specialize=["rows", "half_threshold"])
 def add_norm_forward(
     p_x: tl.tensor, p_residual: tl.tensor, p_weight: tl.tensor, p_bias: tl.tensor, p_total: tl.tensor, p_out: tl.tensor,
-    p_seed: tl.tensor, half_threshold: tl.tensor, rescale: tl.tensor, eps: tl.tensor, rows: tl.tensor,
-    RMS: tl.constexpr, COLS: tl.constexpr, BR: tl.constexpr, BC: tl.constexpr,
+    p_seed: tl.tensor, half_threshold: tl.tensor, rescale: tl.tensor, eps: tl.tensor, shift: tl.tensor,
+    rows: tl.tensor, RMS: tl.constexpr, COLS: tl.constexpr, BR: tl.constexpr, BC: tl.constexpr,
 ) -> None:  # fmt: skip
     o_row, o_col = (tl.program_id(0).to(tl.int64) * BR + tl.arange(0, BR))[:, None], tl.arange(0, BC)[None, :]
     b_z = drop(load(p_x, o_row, o_col, rows, COLS), o_row, o_col, p_seed, half_threshold, rescale)
@@ -37,7 +39,7 @@ def add_norm_forward(
         b_z = b_z.to(p_total.dtype.element_ty).to(tl.float32)
         store(p_total, o_row, o_col, rows, COLS, b_z)
     b_y, _ = _normalised(b_z, o_col, eps, RMS, COLS)
-    b_y *= tl.load(p_weight + o_col, o_col < COLS, 0.0).to(tl.float32)
+    b_y *= tl.load(p_weight + o_col, o_col < COLS, 0.0).to(tl.float32) + shift
     if p_bias is not None:
         b_y += tl.load(p_bias + o_col, o_col < COLS, 0.0).to(tl.float32)
     store(p_out, o_row, o_col, rows, COLS, b_y)
@@ -45,9 +47,10 @@ def add_norm_forward(
 
 @triton.jit(do_not_specialize=["rows", "share", "half_threshold"])
 def add_norm_backward(
-    p_total: tl.tensor, p_weight: tl.tensor, p_d_out: tl.tensor, p_d_total: tl.tensor, p_d_x: tl.tensor,
-    p_parts: tl.tensor, p_seed: tl.tensor, half_threshold: tl.tensor, rescale: tl.tensor, eps: tl.tensor,
-    rows: tl.tensor, share: tl.tensor, RMS: tl.constexpr, COLS: tl.constexpr, BR: tl.constexpr, BC: tl.constexpr,
+    p_total: tl.tensor, p_weight: tl.tensor, p_d_out: tl.tensor, p_addend: tl.tensor, p_d_total: tl.tensor,
+    p_d_x: tl.tensor, p_parts: tl.tensor, p_seed: tl.tensor, half_threshold: tl.tensor, rescale: tl.tensor,
+    eps: tl.tensor, shift: tl.tensor, rows: tl.tensor, share: tl.tensor,
+    RMS: tl.constexpr, COLS: tl.constexpr, BR: tl.constexpr, BC: tl.constexpr,
 ) -> None:  # fmt: skip
     slot, o_col = tl.program_id(0).to(tl.int64), tl.arange(0, BC)[None, :]
     b_d_weight, b_d_bias = tl.zeros([BR, BC], tl.float32), tl.zeros([BR, BC], tl.float32)
@@ -58,11 +61,13 @@ def add_norm_backward(
         if p_parts is not None:
             b_d_weight += tl.where(o_row < rows, b_d * b_z, 0.0)  # with an eps of 0, a row past the end is NaN
             b_d_bias += b_d
-        b_d *= tl.load(p_weight + o_col, o_col < COLS, 0.0).to(tl.float32)
+        b_d *= tl.load(p_weight + o_col, o_col < COLS, 0.0).to(tl.float32) + shift
         b_along = b_z * (tl.sum(b_d * b_z, 1, keep_dims=True) / COLS)
         if not RMS:
             b_d -= tl.sum(b_d, 1, keep_dims=True) / COLS
         b_d = (b_d - b_along) * b_inverse
+        if p_addend is not None:
+            b_d += load(p_addend, o_row, o_col, rows, COLS)
         if p_d_total is not None:
             store(p_d_total, o_row, o_col, rows, COLS, b_d)
         if p_d_x is not None:
@@ -72,32 +77,39 @@ def add_norm_backward(
         tl.store(p_parts + (2 * slot + 1) * COLS + o_col, tl.sum(b_d_bias, 0, keep_dims=True), o_col < COLS)
 
 
-def _tile(cols: int) -> dict[str, int]:
+@functools.cache
+def _tile(cols: int) -> tuple[int, int, int]:
+    """A program's rows, columns and warps."""
     across = block(cols)
-    return {"COLS": cols, "BR": max(2048 // across, 1), "BC": across, "num_warps": min(max(across // 512, 4), 16)}
+    return max(2048 // across, 1), across, min(max(across // 512, 4), 16)
 
 
 def slots(like: Tensor) -> int:
-    return min(4 * triton_runtime.processors(like.device), cdiv(len(like), _tile(like.shape[1])["BR"]))
+    rows, cols = like.shape
+    return min(4 * triton_runtime.processors(like.device), cdiv(rows, _tile(cols)[0]))
 
 
 def forward(
     x: Tensor, residual: Tensor | None, bias: Tensor | None, norm: Norm, total: Tensor | None, out: Tensor
 ) -> None:
-    tile = _tile(x.shape[1])
+    (rows, cols), (weight, seed, dropout, eps, rms, shift) = x.shape, norm
+    down, across, warps = _tile(cols)
     with triton_runtime.on_device(x):
-        start(add_norm_forward, cdiv(len(x), tile["BR"]))(
-            *map(dense, (x, residual, norm.weight, bias)), total, out, *dropout_of(norm.seed, norm.dropout), norm.eps,
-            len(x), norm.rms, **tile, **FP_FUSION,
+        start(add_norm_forward, -(-rows // down))(
+            x.contiguous(), dense(residual), weight.contiguous(), dense(bias), total, out, *dropout_of(seed, dropout),
+            float(eps), float(shift), rows, rms, cols, down, across, num_warps=warps, **FP_FUSION,
         )  # fmt: skip
 
 
-def backward(total: Tensor, norm: Norm, d_out: Tensor, grads: Grads) -> None:
-    tile = _tile(total.shape[1])
-    programs = cdiv(len(total), tile["BR"]) if grads.parts is None else len(grads.parts)
-    share = cdiv(len(total), programs * tile["BR"]) * tile["BR"]
+def backward(total: Tensor, norm: Norm, d_out: Tensor, grads: Grads, addend: Tensor | None = None) -> None:
+    """`addend` is the gradient that reaches the sum by the residual stream."""
+    (rows, cols), (weight, seed, dropout, eps, rms, shift) = total.shape, norm
+    down, across, warps = _tile(cols)
+    programs = -(-rows // down) if grads.parts is None else grads.parts.shape[0]
+    share = -(-rows // (programs * down)) * down
     with triton_runtime.on_device(total):
         start(add_norm_backward, programs)(
-            *map(dense, (total, norm.weight, d_out)), *grads, *dropout_of(norm.seed, norm.dropout), norm.eps,
-            len(total), share, norm.rms, **tile, **FP_FUSION,
+            total.contiguous(), weight.contiguous(), d_out.contiguous(), dense(addend), *grads,
+            *dropout_of(seed, dropout), float(eps), float(shift), rows, share, rms, cols, down, across,
+            num_warps=warps, **FP_FUSION,
         )  # fmt: skip

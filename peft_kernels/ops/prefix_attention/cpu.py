@@ -1,50 +1,50 @@
 """Launching the C++ attention kernels."""
 
+import functools
 import math
 
 import torch
 from torch import Tensor
 
 from peft_kernels.backends import native
-from peft_kernels.ops.packing import check_values
 from peft_kernels.ops.prefix_attention.call import Call, Upstream
 
 TASKS_PER_THREAD = 16  # enough to even out the threads, few enough that a task packs the prefix for many rows
 MIN_SPLIT_QUERIES = 48
 
 
-def _share_out(call: Call, tasks_per_thread: int = TASKS_PER_THREAD) -> tuple[int, int]:
-    """`chunks` and `splits`, as csrc/cpu/api.h describes them."""
-    threads, kv_heads = torch.get_num_threads(), call.k.shape[1]
-    chunks = min(call.sequences, -(-tasks_per_thread * threads // kv_heads))
-    queries = call.q.shape[2] * call.q.shape[1] // kv_heads // (1 if call.cu_seqlens is None else call.sequences)
+@functools.lru_cache(maxsize=1024)
+def _share_out(threads: int, tasks_per_thread: int, sequences: int, kv_heads: int, queries: int) -> tuple[int, int]:
+    """`chunks` and `splits`, as csrc/cpu/api.h describes them. `queries` counts those of all sequences and heads."""
+    chunks = min(sequences, -(-tasks_per_thread * threads // kv_heads))
     starved = threads > 1 and chunks * kv_heads < 2 * threads and chunks * kv_heads % threads
-    return chunks, max(min(2 * threads // (chunks * kv_heads), queries // MIN_SPLIT_QUERIES), 1) if starved else 1
+    most = queries // (sequences * kv_heads * MIN_SPLIT_QUERIES)
+    return chunks, max(min(2 * threads // (chunks * kv_heads), most), 1) if starved else 1
 
 
-def _run(
-    kernel: str, call: Call, shares: tuple[int, int], out: Tensor, lse: Tensor, gate: Tensor | None,
-    *rest: tuple[object, ...],
-) -> None:  # fmt: skip
-    (_, heads, queries, size), (_, kv_heads, keys, _) = call.q.shape, call.k.shape
-    if call.cu_seqlens is not None and call.cu_seqlens_k is not None:  # a compiled graph has not checked them
-        check_values("cu_seqlens", call.cu_seqlens, queries)
-        check_values("cu_seqlens_k", call.cu_seqlens_k, keys)
-    terms = [None if t is None else t.expand(-1, -1, -1, keys) for t in (call.mask, call.bias)]
-    tensors = [None if t is None else native.unit_stride(t) for t in (*call[:5], *terms)]
-    out = native.unit_stride(out)
-    arguments = (
-        *map(native.view, tensors), native.address(call.cu_seqlens), native.address(call.cu_seqlens_k),
-        call.sequences, heads, kv_heads, queries, keys, call.prefix_k.shape[2], size,
-        *call.reach, call.scale, call.softcap, native.dropout(call.seed, call.dropout),
-        *shares, native.view(out), native.address(lse), native.address(gate),
+def _shares(call: Call, tasks_per_thread: int = TASKS_PER_THREAD) -> tuple[int, int, int]:
+    """The sequences, `chunks` and `splits`."""
+    (batch, heads, queries, _), sequences = call.q.shape, call.sequences
+    threads = torch.get_num_threads()
+    return sequences, *_share_out(threads, tasks_per_thread, sequences, call.k.shape[1], batch * heads * queries)
+
+
+def _over_keys(term: Tensor | None, k: Tensor) -> Tensor | None:
+    return term if term is None or term.shape[3] != 1 else term.expand(-1, -1, -1, k.shape[2])
+
+
+def _fields(
+    call: Call, shares: tuple[int, int, int], out: Tensor, lse: Tensor, gate: Tensor | None
+) -> tuple[object, ...]:
+    return (
+        call.q, call.k, call.v, call.prefix_k, call.prefix_v, _over_keys(call.mask, call.k),
+        _over_keys(call.bias, call.k), call.cu_seqlens, call.cu_seqlens_k, shares[0], *call.reach, call.scale,
+        call.softcap, (call.seed, call.dropout), shares[1], shares[2], out, lse, gate,
     )  # fmt: skip
-    native.run(kernel, arguments, *rest)
 
 
 def forward(call: Call, out: Tensor, lse: Tensor, gate: Tensor | None) -> None:
-    native.expect_writes(out)
-    _run("attention_forward", call, _share_out(call), out, lse, gate)
+    native.run("attention_forward", _fields(call, _shares(call), out, lse, gate))
 
 
 def merge(call: Call, out: Tensor, lse: Tensor) -> None:
@@ -60,35 +60,17 @@ def backward(
     call: Call, upstream: Upstream, d_q: Tensor | None, d_k: Tensor | None, d_v: Tensor | None,
     d_prefix_k: Tensor | None, d_prefix_v: Tensor | None, d_bias: Tensor | None, partial: bool = False,
 ) -> None:  # fmt: skip
-    """Where tasks would add to one gradient, each gets a float32 part, and the parts are summed in order."""
-    chunks, splits = _share_out(call, TASKS_PER_THREAD if d_bias is None else 1)  # a part of d_bias is large
-    lse = upstream.lse
+    """Each chunk gets a float32 part of `d_bias`, and the parts are summed in order."""
+    sequences, chunks, splits = _shares(call, TASKS_PER_THREAD if d_bias is None else 1)  # such a part is large
     if call.prefix_k.shape[0] > 1 or (d_bias is not None and d_bias.shape[0] > 1):
-        chunks = call.sequences
-
+        chunks = sequences
     bias_parts = None
     if d_bias is not None:
         splits = splits if d_bias.shape[2] > 1 else 1
         slots = chunks if call.cu_seqlens is None else 1  # packed sequences own different keys
-        bias_parts = lse.new_zeros(slots, call.q.shape[1], d_bias.shape[2], call.k.shape[2])
-    key_parts = [
-        g if g is None or splits == 1 else lse.new_empty(splits * g.shape[0], *g.shape[1:]) for g in (d_k, d_v)
-    ]
-    prefix_parts = [
-        None if g is None else lse.new_empty(chunks * splits, *g.shape[1:]) for g in (d_prefix_k, d_prefix_v)
-    ]
-
-    d_out = native.unit_stride(upstream.d_out)
-    native.expect_writes(d_q, *key_parts)
-    targets = map(native.view, (d_q, *key_parts, *prefix_parts, bias_parts))
-    grads = (native.view(d_out), native.address(upstream.d_gate), *targets, partial)
-    _run("attention_backward", call, (chunks, splits), upstream.out, lse, upstream.gate, grads)
-
-    for grad, parts in zip((d_k, d_v), key_parts, strict=True):
-        if grad is not None and parts is not None and parts is not grad:
-            grad.copy_(parts.view(splits, *grad.shape).sum(0))
-    for grad, parts in zip((d_prefix_k, d_prefix_v), prefix_parts, strict=True):
-        if grad is not None and parts is not None:
-            grad.copy_(parts.view(grad.shape[0], -1, *grad.shape[1:]).sum(1))
+        bias_parts = upstream.lse.new_zeros(slots, call.q.shape[1], d_bias.shape[2], call.k.shape[2])
+    fields = _fields(call, (sequences, chunks, splits), upstream.out, upstream.lse, upstream.gate)
+    grads = upstream.d_out, upstream.d_gate, d_q, d_k, d_v, d_prefix_k, d_prefix_v, bias_parts, partial
+    native.run("attention_backward", fields, grads)
     if d_bias is not None and bias_parts is not None:
         d_bias.copy_(bias_parts.sum_to_size(d_bias.shape))

@@ -1,0 +1,1 @@
+"""Rotary position embedding of q and k, with their norms."""
