@@ -14,7 +14,7 @@ import triton
 from torch import Tensor
 
 from peft_kernels.backends import choice, trust
-from peft_kernels.bench import gpu_cases, gpu_steps, launches, timing
+from peft_kernels.bench import gpu_cases, gpu_steps, launches, timing, varlen_on_cpu
 from peft_kernels.bench.gpu_cases import GpuStep
 from peft_kernels.bench.stub_driver import stub_driver
 from peft_kernels.models.batch import packing, plan, positions
@@ -46,7 +46,8 @@ def as_on_a_gpu() -> Iterator[None]:
         mock.patch.dict(loss_library.CHUNK, cpu=loss_library.CHUNK["cuda"]),
         mock.patch.object(products, "may_take", lambda dtype: False),
         mock.patch.object(blocks, "NORMS_KEEP_DTYPE", ()),
-        mock.patch.object(packing, "CHECKED_AT_ONCE", ()),
+        mock.patch.multiple(packing, CHECKED_AT_ONCE=(), GPUS=("cpu",)),
+        varlen_on_cpu.registered(),
         mock.patch.object(F, "layer_norm", _layer_norm),
     ):
         yield

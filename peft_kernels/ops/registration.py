@@ -38,6 +38,12 @@ def _needs_dispatcher(args: tuple[Any, ...]) -> bool:
     return any(map(special, tensors)) or any(map(Tensor.is_neg, tensors)) or any(map(Tensor._is_zerotensor, tensors))
 
 
+def is_plain(tensors: tuple[Tensor, ...]) -> bool:
+    """Whether nothing but eager reverse-mode autograd sees a call on these, so it can go straight to a launcher."""
+    transformed = torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    return not (transformed or _needs_dispatcher(tensors))
+
+
 def _refuse_func_derivatives() -> None:
     """`torch.func.jvp` would pass through a custom op without a word, and give zeros."""
     if torch.compiler.is_compiling() or not torch._C._are_functorch_transforms_active():

@@ -1,8 +1,9 @@
 """The real tokens of a padded batch, packed into one long row, and the guard on the positions that are left out."""
 
 import functools
+import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,47 +17,107 @@ PADDING_WAS_READ = (
     "mask them in the loss, or pass unpad=False to pk.fuse, pk.adapt or pk.load"
 )
 CHECKED_AT_ONCE = ("cpu",)  # on any other device the host would have to wait, so the next call raises
+GPUS = ("cuda",)  # types of device
+FILLER_BITS = 5  # filler rows add less than one part in 2 ** FILLER_BITS
+
+
+def bucket(count: int, batch: int, length: int) -> tuple[int, int]:
+    """The rows that hold `count` tokens on a GPU, and a length that neither a sequence nor the filler exceeds.
+
+    Nearby counts get the same pair, so that their layers launch the same kernels, as a CUDA graph needs.
+    """
+    step = 1 << max((count - 1).bit_length() - 1 - FILLER_BITS, 0)
+    step = min(step, max(128, 1 << length.bit_length() - 1))  # flash attention's grid grows with each 128 of the length
+    return min(count + -count % step, batch * length - 1), max(length, step)  # packed rows must not look padded
+
+
+class _Indices(NamedTuple):
+    positions: Tensor  # [rows]: where each lies among the B × S
+    offsets: Tensor  # int32 [B + 1]; the filler joins the last sequence
+    with_filler: Tensor  # int32 [B + 2]; the filler, which may be empty, is a sequence of its own
+    sources: Tensor | None  # [B × S]: each position's row, or the nearest one before. Only where there is filler
+    skipped: Tensor | None  # bool [B × S], likewise
 
 
 class Packing:
-    """T of a batch's B × S positions, in their order."""
+    """T of a batch's B × S positions, in their order.
 
-    def __init__(self, kept: Tensor) -> None:
+    With `fills`, copies of the first token follow them, up to a `bucket`. Nothing reads what becomes of those, and
+    attention keeps them apart, so their gradient is zero in every layer.
+    """
+
+    def __init__(self, kept: Tensor, fills: bool = False) -> None:
         """`kept` is bool [B, S], on the CPU, so that nothing here waits for a GPU."""
-        self.shape, self.kept = (kept.shape[0], kept.shape[1]), kept
-        index = kept.flatten().nonzero()[:, 0]
-        self.count, self.whole = len(index), len(index) == kept.numel()
-        self._on = {index.device: (index, F.pad(kept.sum(1).cumsum(0), (1, 0)).int())}
-        self.skipped = kept.flatten().logical_not().nonzero()[:, 0]
+        self.shape, self.kept, flat = (kept.shape[0], kept.shape[1]), kept, kept.flatten()
+        positions, left_out = flat.nonzero()[:, 0], flat.logical_not()
+        self.count, self.whole = len(positions), len(positions) == kept.numel()
+        self.fills, self.skipped = fills and not self.whole, left_out.nonzero()[:, 0]
+        self.rows, self.longest = bucket(self.count, *self.shape) if self.fills else (self.count, self.shape[1])
+        ends = [0, *kept.sum(1).cumsum(0).tolist(), self.rows]
+        offsets = (kept.new_tensor(values, dtype=torch.int32) for values in (ends[:-2] + ends[-1:], ends))
+        back: tuple[Tensor | None, Tensor | None] = None, None
+        if self.fills:
+            positions = torch.cat([positions, positions[:1].expand(self.rows - self.count)])
+            back = flat.cumsum(0).sub_(1).clamp_(min=0), left_out
+        self._on = {kept.device: _Indices(positions, next(offsets), next(offsets), *back)}
+        self._masks: dict[tuple[torch.device, int | None], Tensor] = {}
+        self.unfilled = Packing(kept) if self.fills else None
 
     @classmethod
     def of_columns(cls, batch: int, length: int, count: int | None = None) -> "Packing":
         """The first `count` positions of every row, or all."""
         return cls((torch.arange(length, device="cpu") < (count or length)).expand(batch, -1))
 
-    def _tensors(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        if device not in self._on:
-            index, offsets = (tensor.to(device, non_blocking=True) for tensor in next(iter(self._on.values())))
-            self._on[device] = index, vouch_for(offsets, self.count)
-        return self._on[device]
+    @functools.cached_property
+    def has_holes(self) -> bool:
+        """Whether padding lies between two tokens of a row."""
+        return bool((F.pad(self.kept, (1, 0)).byte().diff() == 1).sum(1).gt(1).any())
+
+    @functools.cached_property
+    def pads_right(self) -> bool:
+        return not (self.kept[:, 1:] > self.kept[:, :-1]).any()
+
+    def on(self, device: torch.device) -> _Indices:
+        if (found := self._on.get(device)) is None:
+            copies: Any = [t if t is None else t.to(device, non_blocking=True) for t in self._on[self.kept.device]]
+            found = self._on[device] = _Indices(*copies)
+            for offsets in (found.offsets, found.with_filler):
+                vouch_for(offsets, self.rows)
+        return found
 
     def offsets(self, device: torch.device) -> Tensor:
-        return self._tensors(device)[1]
+        return self.on(device).offsets
+
+    def mask(self, device: torch.device, window: int | None = None) -> Tensor:
+        """[B, 1, 1, S], true at the tokens. With a `window`, which is 0 for any length, the causal [B, 1, S, S]."""
+        if (device, window) not in self._masks:
+            if window is None:
+                skipped = self.on(device).skipped
+                mask = self.kept.to(device, non_blocking=True) if skipped is None else ~skipped.view(self.shape)
+                self._masks[device, window] = mask[:, None, None]
+            else:
+                length = self.shape[1]
+                band = torch.ones(length, length, dtype=torch.bool, device=device).tril_().triu_(1 - (window or length))
+                self._masks[device, window] = self.mask(device) & band
+        return self._masks[device, window]
 
     def is_padded(self, states: Tensor) -> bool:
         return states.shape[:2] == self.shape
 
     def pack(self, states: Tensor) -> Tensor:
-        """[B or 1, S, ...] to [1, T, ...]."""
-        rows = states.expand(self.shape[0], *states.shape[1:]).flatten(0, 1)
-        return (rows if self.whole else rows.index_select(0, self._tensors(states.device)[0]))[None]
+        """[B or 1, S, ...] to [1, rows, ...]."""
+        if len(states) != self.shape[0]:
+            states = states.expand(self.shape[0], *states.shape[1:])
+        rows = states.flatten(0, 1)
+        return (rows if self.whole else rows.index_select(0, self.on(states.device).positions)).unsqueeze(0)
 
     def pad(self, states: Tensor) -> Tensor:
         """The way back, with zeros between."""
-        rows = states[0]
-        if not self.whole:  # unlike index_copy, this keeps nothing but the index for backward
-            zeros = rows.new_zeros(self.kept.numel(), *rows.shape[1:])
-            rows = zeros.index_put_((self._tensors(states.device)[0],), rows)
+        rows, own = states.squeeze(0), self.on(states.device)
+        if own.sources is not None and own.skipped is not None:
+            rows = rows.index_select(0, own.sources).masked_fill_(own.skipped.view(-1, *[1] * (rows.dim() - 1)), 0)
+        elif not self.whole:  # unlike index_copy, this keeps nothing but the index for backward
+            rows = rows.new_zeros(self.kept.numel(), *rows.shape[1:]).index_put_((own.positions,), rows)
         return rows.unflatten(0, self.shape)
 
     def pad_heads(self, heads: Tensor) -> Tensor:
@@ -71,10 +132,11 @@ class Packing:
 
 def _check_gradient(skipped: Tensor, state: ModelState, grad: Tensor | None) -> None:
     if grad is not None:  # NaN, as from a scaled loss that overflowed, does not count
-        read = grad.detach().flatten(0, 1).index_select(0, skipped.to(grad.device, non_blocking=True)).abs_().amax() > 0
+        rows = grad.detach().flatten(0, 1).index_select(0, skipped.to(grad.device, non_blocking=True))
         if grad.device.type not in CHECKED_AT_ONCE:
-            state.padding_read = read if state.padding_read is None else read | state.padding_read.to(read.device)
-        elif read:
+            read, before = torch.linalg.vector_norm(rows, math.inf), state.padding_read
+            state.padding_read = read if before is None else torch.fmax(read, before.to(read.device))
+        elif rows.abs_().amax() > 0:
             raise RuntimeError(PADDING_WAS_READ)
 
 
@@ -86,11 +148,17 @@ class Unpadding(NamedTuple):
     last: tuple[nn.Module, ...]  # each stack's last layer
     first_tokens: bool  # whether the last layer computes nothing else
     hidden_states: bool  # whether they are returned, so that each layer's result gets its shape back
+    firsts: Packing | None = None  # of the first tokens, where the call's mask told their number
+    in_place: tuple[int, ...] = ()  # stacks with too little padding to pack; it is set to zero in their results alone
+
+    def of_layers(self, stack: int) -> Packing | None:
+        return None if stack in self.in_place else self.packings[stack]
 
     @property
     def output(self) -> Packing | None:
         """Of what the head reads."""
-        return self.packings[-1] if len(self.packings) > 1 else self.encoded
+        packing = self.packings[-1] if len(self.packings) > 1 else self.encoded
+        return packing and (packing.unfilled or packing)
 
 
 class PackedAttention(NamedTuple):
@@ -100,6 +168,13 @@ class PackedAttention(NamedTuple):
     keys: Packing
     keep: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None  # puts padded keys and values in the cache
     keys_and_values: tuple[Tensor, Tensor] | None = None  # [1, T, width], where the module saw the queries' rows alone
+
+    def offsets(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Of the queries' sequences and of the keys'. Filler sees filler, or nothing."""
+        queries, keys = self.queries.on(device), self.keys.on(device)
+        if self.queries.fills or self.keys.fills:
+            return queries.with_filler, keys.with_filler
+        return queries.offsets, keys.offsets
 
     def all_keys(self, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
         if self.keys_and_values is None:

@@ -5,7 +5,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from peft_kernels.backends.trust import is_capturing
-from peft_kernels.models.batch import positions, sequences
+from peft_kernels.models.batch import packing, positions, sequences
 from peft_kernels.models.batch.packing import Packing, Unpadding
 from peft_kernels.models.batch.positions import Host
 from peft_kernels.models.batch.survey import STACKS, layers_of
@@ -15,6 +15,8 @@ from peft_kernels.models.patch.context import current
 from peft_kernels.models.patch.hf_compat import Arguments
 from peft_kernels.models.patch.state import LAYER
 from peft_kernels.models.spec.heads import Head
+
+LEAST_PADDING = 1 / 16  # of a batch's positions, less the filler, for a GPU to pack it
 
 
 def config_fallback(model: PreTrainedModel) -> str | None:
@@ -47,6 +49,26 @@ def _with_prompt(kept: Tensor, count: int) -> Tensor:
     return kept.gather(1, column - (column - first).clamp(0, count))
 
 
+def _pays(own: Packing, causal: bool) -> bool:
+    """Whether packing is worth it on a GPU.
+
+    It moves the states about ten times in a pass, where each layer moves them a hundred times, and it trades cuDNN's
+    attention for flash attention: by those counts, a twentieth of a step. But a causal stack with padding before a
+    token would give SDPA a whole mask, with which that skips no tile and repeats the KV heads.
+    """
+    return own.rows <= (1 - LEAST_PADDING) * own.kept.numel() or (causal and not own.pads_right)
+
+
+def _described(own: Packing | None, in_place: bool, reason: str | None) -> str:
+    if own is None:
+        return f"nothing was packed, since {reason or 'no position is padding'}"
+    if in_place:
+        padding = f"{len(own.skipped):,} of {own.kept.numel():,} positions"
+        return f"nothing was packed, since only {padding} are padding; the outputs still hold zeros there"
+    filler = f", with {own.rows - own.count:,} of filler" if own.rows > own.count else ""
+    return f"{own.count:,} of {own.kept.numel():,} positions ran packed{filler}"
+
+
 def unpad(model: PreTrainedModel, head: Head, arguments: Arguments, host: Host, report: list[str]) -> Unpadding:
     """`report` gets a line for each stack."""
     stacks, config = STACKS[model], model.config
@@ -55,17 +77,23 @@ def unpad(model: PreTrainedModel, head: Head, arguments: Arguments, host: Host, 
     causal = arguments.get("is_causal", getattr(config, "is_causal", None)) is not False
     causal = causal and all(getattr(attention, "is_causal", False) for attention in attentions)
     needs = positions.needed(model, head, stacks, causal, arguments, host)
-    packings = [None if need.kept is None or need.kept.all() else Packing(need.kept) for need in needs]
-    for stack, need, packing in zip(stacks, needs, packings, strict=True):
-        done = None if packing is None else f"{packing.count:,} of {packing.kept.numel():,} positions ran packed"
-        done = done or f"nothing was packed, since {need.reason or 'no position is padding'}"
-        report.append(f"{stack.entry.path}: {done}")
+    device = next((value.device for value in arguments.values() if isinstance(value, Tensor)), torch.device("cpu"))
+    on_gpu = device.type in packing.GPUS
+    packings = [None if need.kept is None or need.kept.all() else Packing(need.kept, on_gpu) for need in needs]
     last = tuple(own[-1] for own in layers)
     hidden_states = bool(arguments.get("output_hidden_states") or config.output_hidden_states)
     flattens = hf_compat.attention_name(config) == ANY_OTHER and sequences.flattened_offsets(arguments) is not None
     prunes = head.first_tokens and not (hidden_states or stacks[0].inserted or flattens or last[0] in layers[0][:-1])
-    if prunes := prunes and current().verified and (needs[0].kept is not None or "attention_mask" not in host):
+    prunes = prunes and current().verified and (needs[0].kept is not None or "attention_mask" not in host)
+    may_stay = on_gpu and not (prunes or hidden_states)
+    in_place = tuple(i for i, own in enumerate(packings) if may_stay and own and not _pays(own, stacks[i].causal))
+    for index, (stack, need, own) in enumerate(zip(stacks, needs, packings, strict=True)):
+        report.append(f"{stack.entry.path}: {_described(own, index in in_place, need.reason)}")
+    if prunes:
         report.append("the last layer ran on each row's first token")
     first, inserted = packings[0], stacks[0].inserted
-    inside = Packing(_with_prompt(first.kept, inserted)) if first and inserted else first
-    return Unpadding((inside, *packings[1:]), first, last, prunes, hidden_states)
+    inside = Packing(_with_prompt(first.kept, inserted), on_gpu) if first and inserted else first
+    firsts = Packing.of_columns(*first.shape, 1) if prunes and first else None
+    for own in filter(None, (inside, *packings, firsts)):  # so that no layer copies from the host
+        own.on(device)
+    return Unpadding((inside, *packings[1:]), first, last, prunes, hidden_states, firsts, in_place)

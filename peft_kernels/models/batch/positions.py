@@ -26,7 +26,7 @@ def on_the_host(arguments: Arguments, state: ModelState) -> Host:
     copies = {name: value.detach().to("cpu", non_blocking=value.is_cuda) for name, value in found.items()}
     for device in {value.device for value in found.values() if value.is_cuda}:
         torch.cuda.current_stream(device).synchronize()
-    if copies.get("padding_read"):
+    if "padding_read" in copies and copies["padding_read"] > 0:
         raise RuntimeError(f"in the last backward pass, {PADDING_WAS_READ}")
     return copies
 

@@ -29,18 +29,18 @@ def map_states(output: Any, change: Callable[[Tensor], Tensor]) -> Any:
     return change(output) if isinstance(output, Tensor) and output.dim() == 3 else output
 
 
-def _first_tokens(layer: nn.Module, states: Tensor, keys: Packing) -> tuple[Tensor, PackedAttention]:
+def _first_tokens(layer: nn.Module, states: Tensor, keys: Packing, own: Unpadding) -> tuple[Tensor, PackedAttention]:
     """The layer is called with those rows alone, so the keys and values of all rows are made here."""
     sublayer, states = LAYER[layer].attention, states.to(execution_device(layer) or states.device)
     x = layer.get_submodule(str(sublayer.norm))(states) if sublayer.pre_norm else states
     k, v = (layer.get_submodule(path)(x) for path in sublayer.inputs[1:])
     first = states.index_select(1, keys.offsets(states.device)[:-1])
-    return first, PackedAttention(Packing.of_columns(*keys.shape, 1), keys, keys_and_values=(k, v))
+    return first, PackedAttention(own.firsts or Packing.of_columns(*keys.shape, 1), keys, keys_and_values=(k, v))
 
 
 def pack_layer(layer: nn.Module, args: list[Any], kwargs: Arguments, own: Unpadding, stack: int) -> Packed | None:
     """Changes the arguments in place."""
-    packing, prunes = own.packings[stack], own.first_tokens and layer in own.last
+    packing, prunes = own.of_layers(stack), own.first_tokens and layer in own.last
     if packing is None and not prunes:
         return None
     packing = packing or Packing.of_columns(*args[0].shape[:2])
@@ -51,7 +51,7 @@ def pack_layer(layer: nn.Module, args: list[Any], kwargs: Arguments, own: Unpadd
         vars(args[0])["padded"] = given if own.hidden_states else None  # transformers records the first layer's input
     packed = {"self": PackedAttention(packing, packing)}
     if prunes:
-        args[0], packed["self"] = _first_tokens(layer, args[0], packing)
+        args[0], packed["self"] = _first_tokens(layer, args[0], packing, own)
     if stack:
         place: Any = LAYER[layer].encoder_states
         holder: Any = args if len(args) > place else kwargs
@@ -105,13 +105,22 @@ def _keep(cache: Cache, kind: str, layer: int, k: Tensor, v: Tensor) -> tuple[Te
     return getattr(cache, f"{kind}_attention_cache", cache).update(k, v, layer)
 
 
+def _packed_once(packing: Packing, table: Tensor) -> Tensor:
+    """For what every layer gets. One that takes a gradient is packed each time: a replay needs a graph of its own."""
+    if table.requires_grad:
+        return packing.pack(table)
+    if (done := vars(table).get("packed")) is None or done[0] is not packing:
+        done = vars(table)["packed"] = packing, packing.pack(table)
+    return done[1]
+
+
 def pack_attention(attention: Any, kind: str, rows: PackedAttention, x: Tensor, kwargs: Arguments) -> PackedAttention:
     """Changes the arguments in place."""
     if (cache := cache_in(kwargs)) is not None:
         rows = rows._replace(keep=functools.partial(_keep, cache, kind, attention.layer_idx))
         kwargs |= {name: None for name in hf_compat.CACHE_NAMES if name in kwargs}
     if (rotation := kwargs.get("position_embeddings")) is not None:
-        kwargs["position_embeddings"] = tuple(map(rows.queries.pack, rotation))
+        kwargs["position_embeddings"] = tuple([_packed_once(rows.queries, table) for table in rotation])
     if hasattr(attention, "compute_bias") and kwargs.get("position_bias") is None:  # T5 would size it by packed rows
         past = 0 if cache is None or kind == "cross" else cache.get_seq_length(attention.layer_idx)
         lengths = rows.queries.shape[1], past + rows.keys.shape[1]

@@ -6,7 +6,7 @@ It is registered with transformers under a name for each implementation that it 
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -19,27 +19,29 @@ from transformers.utils import TransformersKwargs
 from peft_kernels import ops
 from peft_kernels.backends import choice, trust
 from peft_kernels.models.adapters.registry import chosen
-from peft_kernels.models.batch import sequences
+from peft_kernels.models.batch import packing, sequences
 from peft_kernels.models.batch.packing import PackedAttention
 from peft_kernels.models.layers import masks
 from peft_kernels.models.patch import hf_compat, torch_compat
-from peft_kernels.models.patch.context import KEYWORD, Prefix, current
+from peft_kernels.models.patch.context import KEYWORD, ForwardContext, Prefix, current, plans
 from peft_kernels.models.patch.hf_compat import Arguments
 from peft_kernels.models.patch.state import ATTENTION, HAS_PREFIX
 from peft_kernels.models.spec import probe, user_code
 from peft_kernels.ops.arguments import product_dtype
-from peft_kernels.ops.prefix_attention.api import kernel_limit
+from peft_kernels.ops.prefix_attention import planned
+from peft_kernels.ops.prefix_attention.api import kernel_limit, prefix_attention
 
 FUSED = {"sdpa": "peft_kernels_sdpa", "eager": "peft_kernels_eager"}
 ANY_OTHER = "peft_kernels"  # in an adapted model that asked for another implementation, such as FlashAttention
 NAMES = (*FUSED.values(), ANY_OTHER)
-SDPA_ON_GPU = "on a GPU the model's own attention is the default, until ours is measured to be faster"
+SDPA_ON_GPU = "on a GPU PyTorch's attention is the default: varlen flash attention on packed rows, and else SDPA"
 _UNDERSTOOD = {
     *("dropout", "scaling", "is_causal", "softcap", "position_bias", "sliding_window"),  # a mask holds the window
     *("use_cache", "cache_position", "return_dict", "labels", "shift_labels", "ignore_index", "task_ids"),
     *("token_type_ids", "encoder_hidden_states", "encoder_attention_mask", *TransformersKwargs.__annotations__),
 }
 Result = tuple[Tensor, Tensor | None]  # the output, and the weights
+Plan = planned.Plan | Callable[..., Result]  # our op, or the model's own function
 
 
 def original_of(config: PreTrainedConfig) -> str:
@@ -98,13 +100,16 @@ def _behind(prefix: Prefix, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
 class _Call:
     """One call of an attention module. Its k and v have been through the cache, which our prefixes never enter."""
 
-    def __init__(self, name: str, module: nn.Module, mask: Tensor | None, options: Arguments) -> None:
-        self.context = context = options.pop(KEYWORD, None) or current()
-        self.module, self.mask, self.options, key = module, mask, options, ATTENTION.get(module)
-        if context.stack is None and HAS_PREFIX.get(module):
-            raise RuntimeError("a layer with a prefix was called on its own; its prefix is made by the whole model")
+    def __init__(
+        self, name: str, module: nn.Module, mask: Tensor | None, options: Arguments, context: ForwardContext,
+        plans: bool,
+    ) -> None:  # fmt: skip
+        """With `plans`, it leaves in `plan` how a later layer can do the same, if nothing else has to be looked at."""
+        self.context, self.module, self.mask, self.options, key = context, module, mask, options, ATTENTION.get(module)
         self.kind = key[0] if key else None
         self.prefix = context.prefixes.get(key) if key else None
+        self.plans = plans
+        self.plan: Plan | None = None
         self.adapted = context.state is not None and bool(context.state.registry.records)
         self.original = name
         if name not in FUSED and context.state is not None and context.state.attention != "eager":
@@ -115,21 +120,27 @@ class _Call:
         if flag and self.original == "sdpa" and masks.is_needless(mask):
             self.mask = mask = None
         self.padding, self.causal, self.plain = masks.simplified(self.original, bool(flag), mask, context.verified)
+        self.window = None if context.packed is None else masks.unbuilt_window(mask)
+        if self.window is not None:
+            self.causal, self.plain = self.original in masks.TAKE_A_MASK or bool(flag), True
         observed = context.observer is not None and not choice.is_traced()  # ONNX cannot hold the op's empty prefix
         self.needed = bool((self.prefix and not self.prefix.masked) or observed or self.original not in FUSED)
         self.function = _own_function(self.original, module)
         self.is_stock = user_code.is_from(self.function, "transformers.")
         self.unknown = [name for name, value in options.items() if value is not None and name not in _UNDERSTOOD]
 
-    def prefers_kernel(self, q: Tensor, v: Tensor) -> bool:
+    def prefers_kernel(self, q: Tensor, v: Tensor, varlen: bool = False) -> bool:
+        """`varlen`: the op can take packed rows as they are, which the model's own function cannot."""
         if self.needed or self.unknown or not self.is_stock or q.shape[3] != v.shape[3]:
             return self.needed
         capped = self.original == "sdpa" and self.options.get("softcap") is not None
-        if not self.adapted and (capped or (not self.options.get("dropout") and choice.too_small(q))):
+        small = not (self.options.get("dropout") or (varlen and q.device.type in packing.GPUS)) and choice.too_small(q)
+        if not self.adapted and (capped or small):
             return False
         backend = choice.requested_backend(self.context.backend)
         call = backend, q.device, product_dtype(q), kernel_limit(q.shape[3])
-        return choice.prefers_op(*call) and (self.adapted or backend != "auto" or choice.backend_for(*call) == "cpu")
+        anywhere = varlen or backend != "auto" or (self.adapted and self.original != "sdpa")
+        return choice.prefers_op(*call) and (anywhere or choice.backend_for(*call) == "cpu")
 
     def kernel_takes_mask(self, q: Tensor, k: Tensor) -> bool:
         """Where a mask is added to the scores, a query that sees nothing gets the mean of all values, not our zeros.
@@ -147,7 +158,7 @@ class _Call:
     def own(self, q: Tensor, k: Tensor, v: Tensor, **options: object) -> Result:
         return self.function(self.module, q, k, v, self.mask, **self.options | options)
 
-    def on_kernel(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **more: Any) -> Result:
+    def on_kernel(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, longest: int = 0, **more: Any) -> Result:
         """Returns the output, and λ if that is asked for."""
         options, prefix, bias, observed = self.options, self.prefix, self.options.get("position_bias"), (k, v, mask)
         if not self.is_stock and self.original in FUSED:
@@ -158,27 +169,40 @@ class _Call:
             bias = None if bias is None else F.pad(bias, (prefix.seen.shape[1], 0))
             mask, (k, v), prefix = masks.behind(prefix.seen, mask, k), _behind(prefix, k, v), None
         prefix_k, prefix_v = (None, None) if prefix is None else (t.to(q.device, q.dtype) for t in prefix[:2])
-        out = ops.prefix_attention(
-            q, k, v, prefix_k, prefix_v, mask=mask, causal=self.causal, scale=options.get("scaling"),
-            dropout=options.get("dropout", 0.0), gated=prefix is None or prefix.gated, softcap=options.get("softcap"),
-            position_bias=bias, backend=self.context.backend, **more,
-        )  # fmt: skip
+        gated, with_gate = prefix is None or prefix.gated, more.pop("return_gate", False)
+        more |= {"mask": mask, "causal": self.causal, "scale": options.get("scaling"), "position_bias": bias}
+        more |= {"dropout": options.get("dropout", 0.0), "softcap": options.get("softcap")}
+        tensors, backend = (q, k, v, prefix_k, prefix_v), self.context.backend
+        replaced = ops.prefix_attention is not prefix_attention  # as by a comparison with plain PyTorch
+        if (self.plans or longest) and gated and not (with_gate or replaced):
+            self.plan = plan = planned.plan(*tensors, backend=backend, longest=longest, **more)
+            if plan is not None:
+                return plan.run(*tensors), None
+        out = ops.prefix_attention(*tensors, gated=gated, return_gate=with_gate, backend=backend, **more)
         out, gate = out if isinstance(out, tuple) else (out, None)
         if self.context.observer is not None:
             self.context.observer(self.module, *observed, gate)
         return out.transpose(1, 2), gate
 
-    def packed(self, rows: PackedAttention, q: Tensor, k: Tensor, v: Tensor, kernel: bool) -> Result:
-        """The kernel takes the rows' offsets. Under any other mask, or a bias, attention alone sees the padding."""
-        k, v = rows.all_keys(k, v)
-        varlen = kernel and self.plain and self.options.get("position_bias") is None
+    def packed(self, rows: PackedAttention, q: Tensor, k: Tensor, v: Tensor, kept: tuple[Tensor, ...]) -> Result:
+        """The kernel takes the rows' offsets. Under any other mask, or a bias, attention alone sees the padding.
+
+        `kept` is the padded keys and values that a cache gave back, if there is one.
+        """
+        varlen = self.plain and self.options.get("position_bias") is None
         varlen = varlen and (rows.queries is rows.keys or not self.causal)
-        if rows.keep is not None or not varlen:
-            keys, values = rows.padded_keys(k, v)
-            if not varlen or keys.shape[2] != rows.keys.shape[1]:  # the cache held a prefix
-                return rows.queries.pack(self.padded(rows.queries.pad_heads(q), keys, values, kernel)[0]), None
-        offsets = rows.queries.offsets(q.device), rows.keys.offsets(q.device)
-        return self.on_kernel(q, k, v, None, cu_seqlens=offsets[0], cu_seqlens_k=offsets[1])
+        varlen = varlen and not (kept and kept[0].shape[2] != rows.keys.shape[1])  # the cache held a prefix
+        if (kernel := self.prefers_kernel(q, v, varlen)) and varlen:
+            of_queries, of_keys = rows.offsets(q.device)
+            offsets = {"cu_seqlens": of_queries, "cu_seqlens_k": None if of_keys is of_queries else of_keys}
+            longest = max(rows.queries.longest, rows.keys.longest) if q.device.type in packing.GPUS else 0
+            return self.on_kernel(q, k, v, None, longest, window=self.window or None, **offsets)
+        self.plans = False
+        if self.window is not None:
+            self.mask = rows.keys.mask(q.device, self.window)
+            self.padding = self.mask if self.window else rows.keys.mask(q.device)
+        keys, values = kept or rows.padded_keys(k, v)
+        return rows.queries.pack(self.padded(rows.queries.pad_heads(q), keys, values, kernel)[0]), None
 
     def padded(self, q: Tensor, k: Tensor, v: Tensor, kernel: bool) -> Result:
         asked = self.context.weights or self.options.get("output_attentions")
@@ -193,9 +217,11 @@ class _Call:
         if not kernel:
             if self.context.observer is not None:
                 self.context.observer(self.module, k, v, self.mask, None)
+            if self.plans:
+                self.plan = functools.partial(_own, self.function, self.mask, self.options.get("softcap"))
             return self.own(q, k, v)
         if self.mask is None and self.causal and k.shape[2] > length > 1:  # a static cache's prefill: the rest is empty
-            k, v, bias = k[:, :, :length], v[:, :, :length], self.options.get("position_bias")
+            k, v, bias, self.plans = k[:, :, :length], v[:, :, :length], self.options.get("position_bias"), False
             self.options["position_bias"] = None if bias is None else bias[..., :length]
         offsets = self.context.flattened if self.kind == "self" else None
         if offsets is not None and (len(q) > 1 or k.shape[2] != length):
@@ -208,13 +234,63 @@ class _Call:
         return out, weights
 
 
-def attention(name: str, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **options: object) -> Result:
-    call = _Call(name, module, mask, options)
-    if call.context.packed is not None and call.kind is not None:
-        out, weights = call.packed(call.context.packed[call.kind], q, k, v, call.prefers_kernel(q, v))
+def _own(function: Callable[..., Result], mask: object, softcap: object, *tensors: object, **options: object) -> Result:
+    if "softcap" in options:
+        options["softcap"] = softcap
+    return function(*tensors, mask, **options)
+
+
+def _key(
+    context: ForwardContext, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None,
+    prefix: Prefix | None, options: Arguments,
+) -> Hashable | None:  # fmt: skip
+    """All that a `_Call` goes by and that can differ between the layers of a pass; None for a call with no plan."""
+    get = options.get
+    if context.observer is not None or context.weights or get("output_attentions") or get("position_bias") is not None:
+        return None
+    if prefix is not None and (prefix.masked or prefix.seen is not None or not prefix.gated):
+        return None
+    if not _UNDERSTOOD.issuperset(options) and any(options[name] is not None for name in options.keys() - _UNDERSTOOD):
+        return None
+    if not (mask is None or isinstance(mask, Tensor)) or torch_compat.is_transformed():
+        return None
+    return (
+        type(module), context.state, q.shape, k.shape, v.shape, q.dtype, k.dtype, v.dtype, q.device, product_dtype(q),
+        torch.is_grad_enabled(), None if mask is None else (id(mask), torch_compat.version(mask)),
+        None if prefix is None else prefix.keys.shape, getattr(module, "is_causal", True), get("is_causal"),
+        get("dropout"), get("scaling"), get("softcap"),
+    )  # fmt: skip
+
+
+def attention(name: str, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **options: Any) -> Result:
+    """The first layer of a pass works out how to run, and the others that are like it follow its plan."""
+    context, place = options.pop(KEYWORD, None) or current(), ATTENTION.get(module)
+    if context.stack is None and HAS_PREFIX.get(module):
+        raise RuntimeError("a layer with a prefix was called on its own; its prefix is made by the whole model")
+    kind, prefix = (place[0], context.prefixes.get(place)) if place else (None, None)
+    rows = None if context.packed is None or kind is None else context.packed[kind]
+    kept: tuple[Tensor, ...] = ()
+    if rows is not None:
+        k, v = rows.all_keys(k, v)
+        kept = () if rows.keep is None else rows.padded_keys(k, v)
+    known, key = plans(), None
+    if known is not None and not (name == "eager" and user_code.is_hooked(module)):  # a hook may read the weights
+        key = _key(context, module, q, k, v, mask, prefix, options)
+        key = key and (key, name, kind, rows and rows[:2], kept and kept[0].shape)
+    plan = None if known is None else known.get(key, (None,))[0]
+    if isinstance(plan, planned.Plan):
+        out, weights = plan.run(q, k, v, *((None, None) if prefix is None else prefix[:2])), None
+    elif plan is not None:
+        out, weights = plan(module, q, k, v, **options)
     else:
-        kernel = call.needed or (call.prefers_kernel(q, v) and call.kernel_takes_mask(q, k))
-        out, weights = call.padded(q, k, v, kernel)
+        call = _Call(name, module, mask, options, context, key is not None)
+        if rows is not None:
+            out, weights = call.packed(rows, q, k, v, kept)
+        else:
+            kernel = call.needed or (call.prefers_kernel(q, v) and call.kernel_takes_mask(q, k))
+            out, weights = call.padded(q, k, v, kernel)
+        if known is not None and call.plans:
+            known[key] = call.plan, mask  # while the mask lives, no other has its id
     if (adapter := chosen(module, "head_adapter")) is not None:
         out = adapter(q.transpose(1, 2), out)
     return out.contiguous(), weights

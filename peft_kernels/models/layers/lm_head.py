@@ -111,7 +111,7 @@ def _leave(matrix: Any, args: object, logits: Tensor) -> Tensor | None:
     """The loss is made here, while FSDP2 has the weight gathered, and is the module's result for the same reason."""
     if (work := _work(matrix)) is None or work.states is None:
         return None
-    states, loss, work.states = work.states[0], work.loss, None
+    states, loss, work.states = work.states.squeeze(0), work.loss, None
     if loss is None:
         return work.rows.pad(logits)
     labels = loss.labels.to(logits.device, non_blocking=True)
@@ -122,7 +122,7 @@ def _leave(matrix: Any, args: object, logits: Tensor) -> Tensor | None:
             label_smoothing=loss.smoothing, softcap=loss.softcap,
         )  # fmt: skip
     else:
-        logits = logits[0] if loss.bias is None else logits[0] + loss.bias.to(logits.device)
+        logits = logits.squeeze(0) if loss.bias is None else logits.squeeze(0) + loss.bias.to(logits.device)
         losses = losses_of_logits(logits, labels, loss.smoothing, loss.softcap or 0)
     divisor = loss.divisor.to(losses.device) if isinstance(loss.divisor, Tensor) else loss.divisor
     work.value = (losses.sum() / divisor).view(1, 1, 1)

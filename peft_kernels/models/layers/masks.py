@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
+from peft_kernels.models.batch import packing as batch_packing
+from peft_kernels.models.batch.packing import Packing
 from peft_kernels.models.patch import torch_compat
-from peft_kernels.models.patch.context import current
+from peft_kernels.models.patch.context import ForwardContext, current
+from peft_kernels.models.patch.hf_compat import Arguments
 from peft_kernels.ops.prefix_attention.call import HIDDEN
 
 TAKE_A_MASK = ("sdpa", "eager", "flex_attention")  # any other, such as FlashAttention, goes by `is_causal`
@@ -30,18 +33,49 @@ def pattern_of(mask: object) -> Pattern | None:
     return vars(mask).get("pattern") if isinstance(mask, Tensor) and not torch.compiler.is_compiling() else None
 
 
+def unbuilt_window(mask: Tensor | None) -> int | None:
+    """Packed rows need no causal mask, and get an empty one. Its width is the window, or 0; for any other mask, None.
+
+    Unlike a `Pattern`, a shape outlasts the copy to another device.
+    """
+    return mask.shape[3] if mask is not None and mask.dim() == 4 and mask.shape[2] == 0 else None
+
+
+def _window(packing: Packing | None, plain: bool, call: Arguments) -> int:
+    """Of a causal mask that offsets can replace, or -1. Holes count towards a window, and packing closes them."""
+    if packing is None or plain:
+        return -1 if packing is None else 0
+    slides = call["local_size"] == getattr(call.get("config"), "sliding_window", None)
+    return call["local_size"] if slides and not packing.has_holes else -1
+
+
+def _for_our_kernel(ctx: ForwardContext, padding: Tensor) -> bool:
+    """Without a prefix a GPU keeps SDPA, which is faster where transformers finds that it needs no mask."""
+    adapted = ctx.state is not None and bool(ctx.state.registry.records)
+    return adapted and (bool(ctx.prefixes) or padding.device.type not in batch_packing.GPUS)
+
+
 def build_mask(build: Callable[..., Tensor | None], **call: Any) -> Tensor | None:
     """transformers allows a skip exactly where nothing was laid over the plain causal or bidirectional mask."""
     padding, queries, keys, past = call.get("attention_mask"), call["q_length"], call["kv_length"], call.get("q_offset")
     whole = not call.get("kv_offset") and (padding is None or padding.shape[-1] == keys)
     plain = whole and keys <= (call.get("local_size") or keys)
     bidirectional = plain and call.get("allow_is_bidirectional_skip")
-    state = current().state
-    if bidirectional and padding is not None and build is masking_utils.sdpa_mask and state and state.registry.records:
+    ends_together = call.get("allow_is_causal_skip") and type(past) is int and past + queries == keys
+    causal, ctx = plain and ends_together, current()
+    own, stack = ctx.unpadding, ctx.stack
+    packing = None if own is None or stack is None or not ctx.verified else own.packings[stack]
+    in_place = packing is not None and own is not None and stack in own.in_place
+    if padding is None or build is not masking_utils.sdpa_mask:
+        mask = build(**call)
+    elif causal and in_place and packing is not None and packing.pads_right:  # no token sees the padding
+        mask, padding = build(**call | {"attention_mask": None}), None
+    elif whole and ends_together and not past and not in_place and (window := _window(packing, plain, call)) >= 0:
+        return padding.new_empty(1, 1, 0, window)
+    elif bidirectional and (packing is not None or _for_our_kernel(ctx, padding)):
         mask = padding[:, None, None, :]  # one row of keys, which the host need not read
     else:
         mask = build(**call)
-    causal = plain and call.get("allow_is_causal_skip") and type(past) is int and past + queries == keys
     if mask is not None and not torch_compat.is_transformed() and (bidirectional or causal):
         vars(mask)["pattern"] = Pattern(not bidirectional, padding)
     return mask

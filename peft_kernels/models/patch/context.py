@@ -6,9 +6,10 @@ checkpointing keeps, so a replay meets its own pass's context.
 """
 
 import threading
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor, nn
 from transformers import Cache
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 KEYWORD = "peft_kernels_context"
+Plans = dict[Hashable, Any]
 
 
 class Prefix(NamedTuple):
@@ -87,6 +89,7 @@ class _Frame:
 class _Running(threading.local):
     def __init__(self) -> None:
         self.frames = [_Frame(None, ForwardContext())]  # never assigned again: `torch.compile` would lose that
+        self.plans: Plans | None = None
 
 
 _running = _Running()
@@ -94,6 +97,11 @@ _running = _Running()
 
 def current() -> ForwardContext:
     return _running.frames[-1].context
+
+
+def plans() -> Plans | None:
+    """What one layer worked out and the next can use. It lasts for one `run`, such as a stack's call or a replay."""
+    return None if torch.compiler.is_compiling() else _running.plans
 
 
 def enter(module: nn.Module | None, context: ForwardContext) -> None:
@@ -118,13 +126,13 @@ def leave(module: nn.Module | None, *_: object) -> None:
 def run(context: ForwardContext, function: Callable[[], T]) -> T:
     """This also leaves what was entered inside: torch runs no hook after Ctrl-C."""
     frames, requested = _running.frames, choice.thread
-    depth, settled = len(frames), requested.settled
+    depth, settled, outer = len(frames), requested.settled, _running.plans
     try:
         enter(None, context)
-        requested.settled = choice.requested_backend()
+        requested.settled, _running.plans = choice.requested_backend(), {}
         return function()
     finally:  # no call comes before the restoring, since a signal is handled as one begins
-        left, frames[depth:], requested.settled = frames[depth:], [], settled
+        left, frames[depth:], requested.settled, _running.plans = frames[depth:], [], settled, outer
         for frame in left:
             if frame.cleanup is not None:
                 frame.cleanup()

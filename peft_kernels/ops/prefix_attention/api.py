@@ -74,6 +74,57 @@ def _both_offsets(cu_seqlens: Tensor, cu_seqlens_k: Tensor | None, q: Tensor, k:
     return of_queries, of_keys
 
 
+def checked_call(
+    q: Tensor, k: Tensor, v: Tensor, prefix_k: Tensor | None, prefix_v: Tensor | None, mask: Tensor | None = None,
+    causal: bool = False, scale: float | None = None, dropout: float = 0.0, window: int | None = None,
+    softcap: float | None = None, position_bias: Tensor | None = None, cu_seqlens: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+) -> Call:  # fmt: skip
+    """It has no seed yet."""
+    q = operand("q", q)
+    k, v = operand("k", k, q), operand("v", v, q)
+    check_shape("q", q, "B, H, Sq, D", None, None, None, None)
+    batch, heads, _, size = q.shape
+    if size == 0:
+        raise ValueError(f"q has shape {list(q.shape)}; the head size must be at least 1")
+    check_shape("k", k, "B, Hkv, Sk, D", batch, None, None, size)
+    check_shape("v", v, "B, Hkv, Sk, D", *k.shape)
+    kv_heads, keys = k.shape[1:3]
+    if kv_heads == 0 or heads % kv_heads:
+        raise ValueError(f"k has {kv_heads} heads; that must divide the {heads} heads of q")
+
+    sequences = batch
+    if cu_seqlens is not None:
+        cu_seqlens, cu_seqlens_k = _both_offsets(cu_seqlens, cu_seqlens_k, q, k)
+        sequences = cu_seqlens.shape[0] - 1
+    elif cu_seqlens_k is not None:
+        raise ValueError("cu_seqlens_k is given without cu_seqlens, the offsets of the queries")
+    prefix_k, prefix_v = _prefixes(prefix_k, prefix_v, q, kv_heads, sequences)
+
+    mask = _score_term("mask", mask, q, keys, (torch.bool, *FLOATS))
+    bias = _score_term("position_bias", position_bias, q, keys, FLOATS)
+    if mask is not None and mask.requires_grad:  # a mask that learns is a bias
+        bias = mask if bias is None else mask.to(torch.promote_types(q.dtype, torch.float32)) + bias
+        mask = None
+
+    check_rate("dropout", dropout)
+    if scale is not None:
+        check_number("scale", scale)
+    check_cap(softcap)
+    if window is not None:
+        check_count("window", window)
+
+    return Call(
+        q, k, v, prefix_k, prefix_v, mask, bias, cu_seqlens, cu_seqlens_k,
+        seed=None,
+        causal=bool(causal),
+        window=window or 0,
+        scale=size**-0.5 if scale is None else float(scale),
+        softcap=float(softcap or 0),
+        dropout=float(dropout),
+    )  # fmt: skip
+
+
 def _variant(call: Call) -> trust.Variant:
     mask = None if call.mask is None else "right" if call.mask.shape[2] == 1 else "random"
     return trust.variant(
@@ -90,13 +141,21 @@ def _variant(call: Call) -> trust.Variant:
     )
 
 
-def _backend_and_route(call: Call, requested: str, route: str | None, obstacle: str | None) -> str:
+def trusts_vendor(call: Call, backend: str, named: bool) -> bool:
+    q, kernel = call.q, "prefix_attention by the vendor route"
+    variant = _variant(call) if trust.wants_variant(q.device) else ()
+    return choice.is_trusted(kernel, backend, q.device, q.dtype, named, "its own attention", variant)
+
+
+def backend_and_route(call: Call, requested: str, route: str | None, obstacle: str | None) -> str:
     """The backend's name, which ends in `library.VENDOR` on that route."""
     q, (batch, _, queries, size) = call.q, call.q.shape
     if route == "vendor" and obstacle is not None:
         raise choice.BackendError(f"route 'vendor' cannot run this call: {obstacle}")
     no_cuda = obstacle or cuda.obstacle(batch, queries, [size], *call[:5])
     no_cuda = "its kernel is a part of the vendor route" if route == "single" else no_cuda
+    if call.cu_seqlens is not None:  # without their longest length, the vendor's kernel would launch many idle blocks
+        no_cuda, route = "its kernel takes no packed sequences", route or "single"
     chosen = route or (tuning.route(q.device, vendor.key(q, call.causal)) if tuning.has_routes(q.device) else None)
     by_vendor = obstacle is None and (chosen or vendor.DEFAULTS.get(q.device.type)) == "vendor"
     variant = _variant(call) if trust.wants_variant(q.device) else ()
@@ -106,10 +165,9 @@ def _backend_and_route(call: Call, requested: str, route: str | None, obstacle: 
         return name + library.VENDOR
     if name == "reference" or not (by_vendor or name == "cuda"):
         return name
-    kernel = "prefix_attention by the vendor route", name, q.device, q.dtype, route is not None, "its own attention"
-    if by_vendor and choice.is_trusted(*kernel, variant):
+    if by_vendor and trusts_vendor(call, name, named=route is not None):
         return name + library.VENDOR
-    return _backend_and_route(call, requested, "single", None)
+    return backend_and_route(call, requested, "single", None)
 
 
 @overload
@@ -164,7 +222,7 @@ def prefix_attention(  # type: ignore[misc]
         cu_seqlens: `[N + 1]` rising offsets, from 0 to Sq, of N sequences packed into one row (B is 1).
         cu_seqlens_k: the keys' offsets, where they differ from the queries'.
         route: "single" is our kernels alone. "vendor" leaves the real keys to PyTorch's fused attention; it is the
-            default on a GPU wherever it applies, unless tuning found otherwise.
+            default on a GPU wherever it applies, but for packed sequences, and unless tuning found otherwise.
         backend: overrides `use_backend` for this call.
 
     Returns:
@@ -176,51 +234,16 @@ def prefix_attention(  # type: ignore[misc]
         >>> prefix_attention(q, k, v, prefix_k, prefix_v, causal=True).shape
         torch.Size([2, 4, 10, 16])
     """
-    q = operand("q", q)
-    k, v = operand("k", k, q), operand("v", v, q)
-    check_shape("q", q, "B, H, Sq, D", None, None, None, None)
-    batch, heads, _, size = q.shape
-    if size == 0:
-        raise ValueError(f"q has shape {list(q.shape)}; the head size must be at least 1")
-    check_shape("k", k, "B, Hkv, Sk, D", batch, None, None, size)
-    check_shape("v", v, "B, Hkv, Sk, D", *k.shape)
-    kv_heads, keys = k.shape[1:3]
-    if kv_heads == 0 or heads % kv_heads:
-        raise ValueError(f"k has {kv_heads} heads; that must divide the {heads} heads of q")
-
-    sequences = batch
-    if cu_seqlens is not None:
-        cu_seqlens, cu_seqlens_k = _both_offsets(cu_seqlens, cu_seqlens_k, q, k)
-        sequences = cu_seqlens.shape[0] - 1
-    elif cu_seqlens_k is not None:
-        raise ValueError("cu_seqlens_k is given without cu_seqlens, the offsets of the queries")
-    prefix_k, prefix_v = _prefixes(prefix_k, prefix_v, q, kv_heads, sequences)
-
-    mask = _score_term("mask", mask, q, keys, (torch.bool, *FLOATS))
-    bias = _score_term("position_bias", position_bias, q, keys, FLOATS)
-    if mask is not None and mask.requires_grad:  # a mask that learns is a bias
-        bias = mask if bias is None else mask.to(torch.promote_types(q.dtype, torch.float32)) + bias
-        mask = None
-
-    check_rate("dropout", dropout)
-    if scale is not None:
-        check_number("scale", scale)
-    check_cap(softcap)
-    if window is not None:
-        check_count("window", window)
-
-    check_choice("route", route, (None, "vendor", "single"))
-    call = Call(
-        q, k, v, prefix_k, prefix_v, mask, bias, cu_seqlens, cu_seqlens_k,
-        seed=rng.draw_seed(q.device) if dropout else None,
-        causal=bool(causal),
-        window=window or 0,
-        scale=size**-0.5 if scale is None else float(scale),
-        softcap=float(softcap or 0),
-        dropout=float(dropout),
+    call = checked_call(
+        q, k, v, prefix_k, prefix_v, mask, causal, scale, dropout, window, softcap, position_bias, cu_seqlens,
+        cu_seqlens_k,
     )  # fmt: skip
+    check_choice("route", route, (None, "vendor", "single"))
+    q = call.q
+    if dropout:
+        call = call._replace(seed=rng.draw_seed(q.device))
     requested = choice.requested_backend(backend)
-    name = _backend_and_route(call, requested, route, vendor.obstacle(call, gated, return_gate))
+    name = backend_and_route(call, requested, route, vendor.obstacle(call, gated, return_gate))
     gate: Any
     if choice.falls_back(name, requested, q.dtype):
         out, gate = sdpa.prefix_attention(call, bool(gated), bool(return_gate))

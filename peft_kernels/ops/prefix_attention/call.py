@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 MAX_HEAD_SIZE = 256
@@ -79,3 +80,10 @@ def empty_heads(like: Tensor) -> Tensor:
     if like.stride(1) < like.stride(2):
         return like.new_empty_strided(like.shape, (length * heads * size, size, heads * size, 1))
     return like.new_empty(batch, heads, length, size)
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """The tensor itself where 16-byte loads can read its rows; else a copy."""
+    *outer, last = tensor.stride()
+    fits = last == 1 and all(outer) and not (tensor.data_ptr() % 16 or any(stride % 8 for stride in outer))
+    return tensor if fits else tensor.clone(memory_format=torch.contiguous_format)

@@ -3,8 +3,7 @@
 from torch import Tensor
 
 from peft_kernels.backends import cuda, native
-from peft_kernels.ops.prefix_attention.call import Call
-from peft_kernels.ops.prefix_attention.vendor import aligned
+from peft_kernels.ops.prefix_attention.call import Call, aligned
 
 
 def merge(call: Call, out: Tensor, lse: Tensor) -> None:

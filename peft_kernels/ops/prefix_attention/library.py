@@ -27,11 +27,9 @@ def _empty_outputs(q: Tensor, with_gate: bool) -> tuple[Tensor, Tensor, Tensor]:
 
 def _empty_grads(call: Call, wanted: Sequence[bool]) -> list[Tensor | None]:
     """In the order of `Wanted`."""
-    grads: list[Tensor | None] = []
-    for name, want in zip(Wanted._fields, wanted, strict=True):
-        like = getattr(call, name)
-        grads.append(None if not want else empty_heads(like) if name in ("q", "k", "v") else like.new_empty(like.shape))
-    return grads
+    of_heads = [empty_heads(like) if want else None for like, want in zip(call[:3], wanted, strict=False)]
+    rest = zip((call.prefix_k, call.prefix_v, call.bias), wanted[3:], strict=True)
+    return of_heads + [like.new_empty(like.shape) if want and like is not None else None for like, want in rest]
 
 
 def _attend(kernels: ModuleType, call: Call, with_gate: bool = False) -> tuple[Tensor, Tensor, Tensor]:
@@ -86,6 +84,25 @@ def _ungated_backward(kernels: ModuleType, call: Call, upstream: Upstream, grads
         d_q.add_(d_q_prefix)
 
 
+def gradients(
+    call: Call, upstream: Upstream, gated: bool, wanted: Sequence[bool], backend: str, longest: int = 0
+) -> list[Tensor | None]:
+    """In the order of `Wanted`."""
+    grads = _empty_grads(call, wanted)
+    if call.q.numel() == 0:
+        return [None if grad is None else grad.zero_() for grad in grads]
+    kernels = launcher("prefix_attention", backend.removesuffix(VENDOR))
+    with_elements = [grad if grad is not None and grad.numel() else None for grad in grads]
+    if backend.endswith(VENDOR):
+        found = vendor.backward(kernels, call, upstream, with_elements, longest)
+        return [empty if grad is None else grad for grad, empty in zip(found, grads, strict=True)]
+    if gated:
+        kernels.backward(call, upstream, *with_elements)
+    else:
+        _ungated_backward(kernels, call, upstream, with_elements)
+    return grads
+
+
 def _backward(
     d_out: Tensor, out: Tensor, lse: Tensor, gate: Tensor | None, d_gate: Tensor | None,
     q: Tensor, k: Tensor, v: Tensor, prefix_k: Tensor, prefix_v: Tensor, mask: Tensor | None, bias: Tensor | None,
@@ -98,19 +115,7 @@ def _backward(
         q, k, v, prefix_k, prefix_v, mask, bias, cu_seqlens, cu_seqlens_k, seed, causal, window, scale, softcap, dropout
     )
     upstream = Upstream(d_out, out, lse, gate, None if d_gate is None else d_gate.contiguous())
-    grads = _empty_grads(call, wanted)
-    if q.numel() == 0:
-        return [grad.zero_() for grad in grads if grad is not None]
-    kernels = launcher("prefix_attention", backend.removesuffix(VENDOR))
-    with_elements = [grad if grad is not None and grad.numel() else None for grad in grads]
-    if backend.endswith(VENDOR):
-        found = vendor.backward(kernels, call, upstream, with_elements)
-        grads = [empty if grad is None else grad for grad, empty in zip(found, grads, strict=True)]
-    elif gated:
-        kernels.backward(call, upstream, *with_elements)
-    else:
-        _ungated_backward(kernels, call, upstream, with_elements)
-    return [grad for grad in grads if grad is not None]
+    return [grad for grad in gradients(call, upstream, gated, wanted, backend) if grad is not None]
 
 
 def _forward_fake(*args: Any) -> tuple[Tensor, Tensor, Tensor]:

@@ -111,9 +111,8 @@ class _Launcher:
 def _sum_parts(call: Call, parts: Tensor, *grads: Tensor | None) -> None:
     prefixes, kv_heads, length, size = call.prefix_k.shape
     sums = parts.view(2, prefixes, -1, kv_heads, call.q.shape[1] // kv_heads, length, size).sum((2, 4))
-    for grad, total in zip(grads, sums, strict=True):
-        if grad is not None:
-            grad.copy_(total)
+    if pairs := [(grad, total) for grad, total in zip(grads, sums.unbind(), strict=True) if grad is not None]:
+        torch._foreach_copy_(*zip(*pairs, strict=True))  # one launch
 
 
 def forward(call: Call, out: Tensor, lse: Tensor, gate: Tensor | None) -> None:

@@ -11,7 +11,8 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from peft_kernels.ops.prefix_attention.call import Call, Upstream
+from peft_kernels.ops.prefix_attention import varlen
+from peft_kernels.ops.prefix_attention.call import Call, Upstream, aligned
 
 DEFAULTS = {"cuda": "vendor"}  # by device type: published figures put it ahead of Triton at long lengths
 _aten = torch.ops.aten
@@ -20,10 +21,15 @@ _aten = torch.ops.aten
 def obstacle(call: Call, gated: bool, return_gate: bool) -> str | None:
     """Why the route does not apply, or None."""
     q, keys = call.q, call.k.shape[2]
-    if call.mask is not None or call.bias is not None or call.cu_seqlens is not None or call.window or call.softcap:
-        return "the vendor's kernel takes no mask, bias, window, soft cap or packed sequences"
     if call.dropout or return_gate or not gated:
         return "the vendor's kernel has neither our dropout, nor the gate as a result, nor the ungated form"
+    if call.cu_seqlens is not None:
+        if call.cu_seqlens is not call.cu_seqlens_k or call.prefix_k.shape[0] != 1:
+            return "on the vendor route, packed sequences share their prefix, and their queries and keys the offsets"
+        if (reason := varlen.obstacle(call)) or not call.prefix_k.shape[2]:
+            return reason
+    elif call.mask is not None or call.bias is not None or call.window or call.softcap:
+        return "the vendor's kernel takes no mask, bias, window or soft cap"
     if keys == 0 or call.scale <= 0 or (call.causal and q.shape[2] != 1 and q.shape[2] != keys):
         return "the vendor's kernel needs keys, a positive scale, and under causality as many queries or one"
     if q.is_cuda and (q.itemsize != 2 or q.shape[3] % 8 or q.shape[3] > 128 or torch.version.hip is not None):
@@ -36,12 +42,6 @@ def key(q: Tensor, causal: bool) -> str:
     size = 64 if q.shape[3] <= 64 else 128 if q.shape[3] <= 128 else 256
     length = "few" if q.shape[2] <= 16 else "up to 1024" if q.shape[2] <= 1024 else "many"
     return f"prefix_attention, {q.dtype}, head size up to {size}, {length} queries" + (", causal" if causal else "")
-
-
-def aligned(tensor: Tensor) -> Tensor:
-    *outer, last = tensor.stride()
-    fits = last == 1 and all(outer) and not (tensor.data_ptr() % 16 or any(stride % 8 for stride in outer))
-    return tensor if fits else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def over_keys(call: Call) -> tuple[Tensor, Tensor]:
@@ -68,21 +68,36 @@ def grads_over_keys(call: Call, upstream: Upstream) -> tuple[Tensor, Tensor, Ten
 
 def laid_out(found: Tensor, like: Tensor) -> Tensor:
     """The vendor's tensor itself, where it has the strides that the op promises."""
-    return found if found.stride() == like.stride() else like.copy_(found)
+    if found.stride() == like.stride():
+        return found
+    if all(n == 1 or a == b for n, a, b in zip(like.shape, found.stride(), like.stride(), strict=True)):
+        return found.as_strided(like.shape, like.stride())
+    return like.copy_(found)
 
 
-def forward(kernels: ModuleType, call: Call, like: Tensor) -> tuple[Tensor, Tensor]:
-    out, lse = over_keys(call)
+def _unpacked(call: Call) -> Call:
+    """Every query sees the whole of a shared prefix, so to the prefix packed sequences are one."""
+    return call if call.cu_seqlens is None else call._replace(cu_seqlens=None, cu_seqlens_k=None)
+
+
+def forward(kernels: ModuleType, call: Call, like: Tensor, longest: int = 0) -> tuple[Tensor, Tensor]:
+    out, lse = over_keys(call) if call.cu_seqlens is None else varlen.over_keys(call, longest)
     out, lse = laid_out(out, like), (lse * math.log2(math.e)).contiguous()
     if call.prefix_k.shape[2]:
-        kernels.merge(call, out, lse)
+        kernels.merge(_unpacked(call), out, lse)
     return out, lse
 
 
-def backward(kernels: ModuleType, call: Call, upstream: Upstream, grads: list[Tensor | None]) -> list[Tensor | None]:
+def backward(
+    kernels: ModuleType, call: Call, upstream: Upstream, grads: list[Tensor | None], longest: int = 0
+) -> list[Tensor | None]:
     d_q, d_k, d_v, d_prefix_k, d_prefix_v, _ = grads
     own, length = (d_q, d_k, d_v), call.prefix_k.shape[2]
-    theirs = grads_over_keys(call, upstream) if any(grad is not None for grad in own) else own
+    theirs: tuple[Tensor | None, ...] = own
+    if any(grad is not None for grad in own):
+        packed = call.cu_seqlens is not None
+        theirs = varlen.grads_over_keys(call, upstream, longest) if packed else grads_over_keys(call, upstream)
+    call = _unpacked(call)
     d_q, d_k, d_v = (
         like if like is None or grad is None else laid_out(grad, like) for grad, like in zip(theirs, own, strict=True)
     )
