@@ -35,8 +35,8 @@ class _Indices(NamedTuple):
     positions: Tensor  # [rows]: where each lies among the B × S
     offsets: Tensor  # int32 [B + 1]; the filler joins the last sequence
     with_filler: Tensor  # int32 [B + 2]; the filler, which may be empty, is a sequence of its own
+    padding: Tensor  # bool [B, S]
     sources: Tensor | None  # [B × S]: each position's row, or the nearest one before. Only where there is filler
-    skipped: Tensor | None  # bool [B × S], likewise
 
 
 class Packing:
@@ -49,17 +49,17 @@ class Packing:
     def __init__(self, kept: Tensor, fills: bool = False) -> None:
         """`kept` is bool [B, S], on the CPU, so that nothing here waits for a GPU."""
         self.shape, self.kept, flat = (kept.shape[0], kept.shape[1]), kept, kept.flatten()
-        positions, left_out = flat.nonzero()[:, 0], flat.logical_not()
+        positions, left_out = flat.nonzero()[:, 0], kept.logical_not().contiguous()
         self.count, self.whole = len(positions), len(positions) == kept.numel()
-        self.fills, self.skipped = fills and not self.whole, left_out.nonzero()[:, 0]
+        self.fills, self.skipped = fills and not self.whole, left_out.flatten().nonzero()[:, 0]
         self.rows, self.longest = bucket(self.count, *self.shape) if self.fills else (self.count, self.shape[1])
         ends = [0, *kept.sum(1).cumsum(0).tolist(), self.rows]
         offsets = (kept.new_tensor(values, dtype=torch.int32) for values in (ends[:-2] + ends[-1:], ends))
-        back: tuple[Tensor | None, Tensor | None] = None, None
+        sources = None
         if self.fills:
             positions = torch.cat([positions, positions[:1].expand(self.rows - self.count)])
-            back = flat.cumsum(0).sub_(1).clamp_(min=0), left_out
-        self._on = {kept.device: _Indices(positions, next(offsets), next(offsets), *back)}
+            sources = flat.cumsum(0).sub_(1).clamp_(min=0)
+        self._on = {kept.device: _Indices(positions, next(offsets), next(offsets), left_out, sources)}
         self._masks: dict[tuple[torch.device, int | None], Tensor] = {}
         self.unfilled = Packing(kept) if self.fills else None
 
@@ -92,9 +92,7 @@ class Packing:
         """[B, 1, 1, S], true at the tokens. With a `window`, which is 0 for any length, the causal [B, 1, S, S]."""
         if (device, window) not in self._masks:
             if window is None:
-                skipped = self.on(device).skipped
-                mask = self.kept.to(device, non_blocking=True) if skipped is None else ~skipped.view(self.shape)
-                self._masks[device, window] = mask[:, None, None]
+                self._masks[device, window] = ~self.on(device).padding[:, None, None]
             else:
                 length = self.shape[1]
                 band = torch.ones(length, length, dtype=torch.bool, device=device).tril_().triu_(1 - (window or length))
@@ -114,11 +112,15 @@ class Packing:
     def pad(self, states: Tensor) -> Tensor:
         """The way back, with zeros between."""
         rows, own = states.squeeze(0), self.on(states.device)
-        if own.sources is not None and own.skipped is not None:
-            rows = rows.index_select(0, own.sources).masked_fill_(own.skipped.view(-1, *[1] * (rows.dim() - 1)), 0)
+        if own.sources is not None:
+            rows = rows.index_select(0, own.sources).masked_fill_(own.padding.view(-1, *[1] * (rows.dim() - 1)), 0)
         elif not self.whole:  # unlike index_copy, this keeps nothing but the index for backward
             rows = rows.new_zeros(self.kept.numel(), *rows.shape[1:]).index_put_((own.positions,), rows)
         return rows.unflatten(0, self.shape)
+
+    def zeroed(self, states: Tensor) -> Tensor:
+        """[B, S, width], with zeros at the padding."""
+        return states.masked_fill(self.on(states.device).padding[..., None], 0)
 
     def pad_heads(self, heads: Tensor) -> Tensor:
         return self.pad(heads.transpose(1, 2)).transpose(1, 2)

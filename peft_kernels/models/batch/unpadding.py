@@ -65,7 +65,7 @@ def _restored(packing: Packing, states: Tensor) -> Tensor:
     """With its shape, and zeros at the padding. It is done once, so that hidden states lie on the way to the loss."""
     if (done := vars(states).get("padded")) is not None:
         return states if done is True else done
-    states = packing.pad(packing.pack(states) if packing.is_padded(states) else states)
+    states = packing.zeroed(states) if packing.is_padded(states) else packing.pad(states)
     vars(states)["padded"] = True
     state = current().state
     return states if state is None else packing.guard(states, state)

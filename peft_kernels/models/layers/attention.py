@@ -195,6 +195,9 @@ class _Call:
         if (kernel := self.prefers_kernel(q, v, varlen)) and varlen:
             of_queries, of_keys = rows.offsets(q.device)
             offsets = {"cu_seqlens": of_queries, "cu_seqlens_k": None if of_keys is of_queries else of_keys}
+            if (prefix := self.prefix) and prefix.keys.dim() == 4 and 1 < len(prefix.keys) < len(of_queries) - 1:
+                keys, values = (torch.cat([t, t[:1].detach()]) for t in prefix[:2])  # one for the filler too
+                self.prefix, self.plans = prefix._replace(keys=keys, values=values), False
             longest = max(rows.queries.longest, rows.keys.longest) if q.device.type in packing.GPUS else 0
             return self.on_kernel(q, k, v, None, longest, window=self.window or None, **offsets)
         self.plans = False
