@@ -18,6 +18,7 @@ from peft_kernels.backends import tiles
 from peft_kernels.bench.cases import GPU
 from peft_kernels.bench.stub_driver import TARGETS
 from peft_kernels.check.problems import Activate, AddNorm, Attention, Gathered, Grid, Lora, LowRank
+from peft_kernels.ops.lora_linear.call import FROZEN_LAYERS
 
 # Large products must use the architecture's best instruction; a thin one may use an older one.
 BEST = {"sm_80": "HMMA", "sm_89": "HMMA", "sm_90": "HGMMA", "sm_100": "UTCHMMA", "gfx942": "v_mfma"}
@@ -45,10 +46,18 @@ def shortened(problem):
     return replace(problem, batch=2) if isinstance(problem, (Attention, Grid)) else replace(problem, rows=64)
 
 
+_PEFT = {"float32_update": True, "frozen": FROZEN_LAYERS}
 SHAPES = [shortened(benchmark.problem) for benchmark in GPU]
 SHAPES += [
     replace(p, name=f"{p.name}, single", route="single") for p in SHAPES if isinstance(p, Lora) and p.dropouts[0]
 ]
+SHAPES += [  # as peft keeps its adapters
+    Lora(f"{width} → {outs}, float32 rank {r}", 64, width, outs, (r,) * len(outs), (0.1,) * len(outs), **_PEFT)
+    for width, outs, r in [
+        (768, (768, 768), 8), (2048, (2048, 512, 512), 16), (2048, (8192, 8192), 32), (8192, (2048,), 16),
+        (4096, (4096,), 64), (4096, (4096,), 128),
+    ]
+]  # fmt: skip
 
 
 def named(*words):
@@ -56,6 +65,7 @@ def named(*words):
 
 
 QUICK = named("padded", "32003×1024, rank 30", "rank 102", "→ 4096, rank 16", "768, grid 32×128")
+QUICK += named("768), float32 rank 8", "float32 rank 128")
 WITHOUT_A_PRODUCT = [Activate("", width=11008, dropout=0.1), AddNorm("", width=4096, dropout=0.1)]
 OTHERS = [Gathered("", width=4096, out=4096, dropout=0.1), Attention("", size=128, prefix=30, route="vendor")]
 QUICK_TARGETS = quick(["sm_90"], TARGETS)
@@ -186,7 +196,7 @@ def test_every_option_at_once_compiles_to_the_same_four_kernels(target):
         # Four kernels, each for up to 16 queries or more, and for mask rows that are aligned or not.
         (lambda n: Attention("", queries=n, size=64, prefix=30, mask="right", dropout=0.1), 16),
         (lambda n: LowRank("", rows=n, dropout=0.1), 4),
-        (lambda n: Lora("", rows=n, dropouts=(0.1,)), 6),
+        (lambda n: Lora("", rows=n, dropouts=(0.1,)), 5),
         (lambda n: Grid("", length=n), 8),  # short, middling and long sequences have tiles of their own
         (lambda n: Activate("", rows=n), 2),
         (lambda n: AddNorm("", rows=n), 2),

@@ -22,7 +22,8 @@ class Tile(NamedTuple):
 _ANY = 1 << 62
 
 # kernel -> architecture -> (largest width, tile) in rising order. The width is the head size or the rank;
-# for projections that share a kernel, their ranks together; for HyperGrid, the sequences' mean length.
+# for projections that share a kernel, their ranks together, and for lora_down and low_rank_up_grad
+# times the terms of a split float32 weight; for HyperGrid, the sequences' mean length.
 # No tile has been timed: they are chosen by compiling, to fit shared memory and not to spill.
 # "fp32" serves float32 on every architecture, where operands take twice the room.
 _TABLE: dict[str, dict[str, list[tuple[int, Tile]]]] = {
@@ -63,7 +64,12 @@ _TABLE: dict[str, dict[str, list[tuple[int, Tile]]]] = {
         "fp32": [(64, Tile(32, 64, 4, 2, 32))],
     },
     "low_rank_up_grad": {
-        "other": [(16, Tile(32, 256, 4, 3)), (64, Tile(32, 128, 4, 3))],
+        "other": [
+            (16, Tile(32, 256, 4, 3)),
+            (48, Tile(64, 128, 4, 3)),
+            (96, Tile(32, 128, 4, 3)),
+            (192, Tile(32, 128, 8, 2)),
+        ],
         "fp32": [(64, Tile(32, 64, 4, 2))],
     },
     "low_rank_down_grad": {
@@ -72,11 +78,16 @@ _TABLE: dict[str, dict[str, list[tuple[int, Tile]]]] = {
     },
     "low_rank_sum_parts": {"other": [(64, Tile(64, 64, 8, 1))], "fp32": [(64, Tile(64, 64, 4, 1))]},
     "lora_down": {
-        "other": [(64, Tile(32, 0, 4, 4, 128)), (192, Tile(32, 0, 4, 3, 64))],
+        "other": [(64, Tile(32, 0, 4, 4, 128)), (144, Tile(32, 0, 4, 3, 64)), (576, Tile(32, 0, 8, 3, 32))],
         "fp32": [(192, Tile(32, 0, 4, 2, 32))],
     },
     "lora_down_grad": {
-        "other": [(16, Tile(64, 128, 4, 3)), (48, Tile(32, 128, 8, 3)), (192, Tile(32, 64, 8, 3))],
+        "other": [
+            (16, Tile(32, 256, 8, 3)),
+            (48, Tile(32, 128, 8, 3)),
+            (64, Tile(16, 128, 8, 3)),
+            (192, Tile(16, 64, 8, 2)),
+        ],
         "fp32": [(192, Tile(32, 64, 4, 2))],
     },
     "lora_up": {"other": [(1024, Tile(64, 128, 4, 2, 32))], "fp32": [(1024, Tile(64, 64, 4, 2, 16))]},

@@ -21,6 +21,8 @@ from peft_kernels.ops import registration
 
 SMALL = 1 << 14  # elements of a floating-point tensor whose values are still computed
 REWRITTEN = {"attention_merge": 3, "attention_merge_grad": 5}  # the argument that a kernel reads and writes
+ADDENDS = ("lora_down_grad", "lora_input_grad")  # their second argument is added to their first
+UNTOUCHED = {"attention_prefix_grad": (1, 2), "attention_key_grad": (3, 4)}  # given only to share an argument list
 FREE = ("empty", "detach", "_unsafe_view", "lift_fresh", "promote_types", "_record_function")
 WAITS = ("_local_scalar_dense", "nonzero", "equal", "masked_select")
 H100_PROCESSORS = 132
@@ -72,7 +74,9 @@ class Counter(TorchDispatchMode):
 
     def kernel(self, name: str, *args: Any, **kwargs: Any) -> None:
         rewritten = args[REWRITTEN[name]] if name in REWRITTEN else args[-2] if kwargs.get("ADDS") else None
-        touched = (args[0], *args[3:]) if name == "attention_prefix_grad" else args  # it is given k and v for nothing
+        if name in ADDENDS:  # counted apart, since it may be the tensor that is written
+            rewritten, args = args[1], (args[0], *args[2:])
+        touched = [value for place, value in enumerate(args) if place not in UNTOUCHED.get(name, ())]
         self.launches.append((name, size_of(touched) + size_of(rewritten)))
 
     def on_the_host(self, function: Callable[..., Any], waits: int = 0) -> Callable[..., Any]:

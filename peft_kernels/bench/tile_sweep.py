@@ -17,6 +17,7 @@ from peft_kernels.backends.tiles import Tile
 from peft_kernels.bench import peers, timing
 from peft_kernels.bench.ops import training_step
 from peft_kernels.check.problems import Attention, Problem
+from peft_kernels.ops.low_rank import triton_parts_launch
 from peft_kernels.ops.registration import launcher
 
 Setting = tuple[Problem, torch.device, torch.dtype]
@@ -57,7 +58,7 @@ def candidates(kernel: str, problem: Problem, dtype: torch.dtype) -> list[Tile]:
     if kernel in ("lora_up", "lora_input_grad"):
         return grid((32, 64, 128), (128, 256), (4, 8), (1,), (32,))
     if kernel in ("low_rank_up_grad", "low_rank_down_grad", "lora_down_grad"):
-        return grid((32, 64), (64, 128, 256), (4, 8), (2, 3, 4))
+        return grid((16, 32, 64), (64, 128, 256), (4, 8), (2, 3, 4))
     if dtype == torch.float32:
         return grid((64, 128), (64, 128), (4, 8), (3,), (16, 32))
     return grid((64, 128), (64, 128), (4, 8), (3, 4), (64,)) + grid((128,), (256,), (8,), (3, 4), (32, 64))
@@ -73,7 +74,10 @@ def _launches(setting: Setting) -> dict[str, Launch]:
         found[kernel] = Launch(key, triton_runtime.tile_for(kernel, width, like), run)
         return triton_runtime.launch(kernel, width, like, run)
 
-    with mock.patch.object(launcher(problem.op, "triton"), "launch", keep):
+    with (
+        mock.patch.object(launcher(problem.op, "triton"), "launch", keep),
+        mock.patch.object(triton_parts_launch, "launch", keep),
+    ):
         training_step(peers.ours(problem, "triton"), problem.inputs(device, dtype))
     return found
 

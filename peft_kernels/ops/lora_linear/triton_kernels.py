@@ -1,7 +1,7 @@
 """The Triton LoRA kernels, split at the rank-r tensor. Names are as in `low_rank/triton_blocks.py`.
 
-A kernel that touches x or its gradient serves all projections: it takes a `Side` for each, and the `Spec`
-of the one with the largest rank.
+Each kernel serves all projections of an input. It takes their tensors in tuples, a `Side` or an `Up` for each, and
+the `Spec` of the one with the largest rank. `down` and `up` are dense.
 """
 
 from typing import NamedTuple
@@ -11,20 +11,21 @@ import triton.language as tl
 
 from peft_kernels.backends.rng_triton import keep_mask, open_stream
 from peft_kernels.backends.wgmma_triton import wait_for
-from peft_kernels.ops.low_rank.triton_blocks import Matrix, accumulate, add_bias, load, product, store
+from peft_kernels.ops.low_rank.triton_blocks import Matrix, accumulate, add_bias, columns, load, product, store
+from peft_kernels.ops.low_rank.triton_parts import load_sum
+from peft_kernels.ops.low_rank.triton_terms import dot, terms, transposed
 
 
 class Side(NamedTuple):
-    """A projection, as x sees it."""
+    """The compile-time description of a projection, as x sees it."""
 
-    down: Matrix
-    narrow: Matrix  # the rank-r activations, or in backward their gradient
-    factor: tl.tensor  # for what is made of x or for it
-    stream: tl.tensor
-    half_threshold: tl.tensor
-    R: tl.constexpr
-    RW: tl.constexpr
-    DROPOUT: tl.constexpr
+    R: int
+    RW: int
+    STREAM: int
+    DROPOUT: bool
+    START: int  # its first column in the rank-r activations, or in their gradient
+    PARTS: int = 1  # of that gradient
+    D_DOWN: int = -1  # the first column of its parts of down's gradient, if that is wanted
 
 
 class Product(NamedTuple):
@@ -35,100 +36,138 @@ class Product(NamedTuple):
 
 
 @triton.jit
-def _kept(b_value: tl.tensor, row: tl.tensor, col: tl.tensor, side: Side, p_seed: tl.tensor) -> tl.tensor:
-    if side.DROPOUT:
+def _kept(
+    b_value: tl.tensor, row: tl.tensor, col: tl.tensor, p_seed: tl.tensor, half_threshold: tl.tensor, P: tl.constexpr
+) -> tl.tensor:
+    if P.DROPOUT:
         o_row, o_col = row + tl.arange(0, b_value.shape[0])[:, None], col + tl.arange(0, b_value.shape[1])[None, :]
-        m_keep = keep_mask(open_stream(p_seed, side.stream, side.half_threshold, True), o_row, o_col)
+        m_keep = keep_mask(open_stream(p_seed, P.STREAM, half_threshold, True), o_row, o_col)
         b_value = tl.where(m_keep, b_value, tl.full(b_value.shape, 0, tl.float32).to(b_value.dtype))
     return b_value
 
 
 @triton.jit
-def _corner(M: tl.tensor, N: tl.constexpr, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Programs go down eight tiles before they go across, so that those in flight share rows and columns."""
-    BAND: tl.constexpr = 8 * ((N + S.BN - 1) // S.BN)
-    top, index = tl.program_id(0) // BAND * 8, tl.program_id(0) % BAND
+def _corner(M: tl.tensor, ACROSS: tl.constexpr, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's first row, and its band. Programs go down eight tiles before they go across, so that those in flight
+    share rows and columns."""
+    top, index = tl.program_id(0) // (8 * ACROSS) * 8, tl.program_id(0) % (8 * ACROSS)
     height = tl.minimum(tl.cdiv(M, S.BM) - top, 8)
-    return (top + index % height) * S.BM, index // height * S.BN
+    return (top + index % height) * S.BM, index // height
 
 
 @triton.jit(do_not_specialize=["M"])
-def lora_down(x: Matrix, sides: tl.tuple, p_seed: tl.tensor, M: tl.tensor, S: tl.constexpr) -> None:
+def lora_down(
+    x: Matrix, downs: tl.tuple, hidden: Matrix, M: tl.tensor, p_seed: tl.tensor, half_thresholds: tl.tuple,
+    factors: tl.tuple, S: tl.constexpr, SIDES: tl.constexpr,
+) -> None:  # fmt: skip
     """One read of x gives every projection's rank-r activations."""
     RANK_TILES: tl.constexpr = (S.R + S.BR - 1) // S.BR
+    DTYPE: tl.constexpr = hidden.ptr.dtype.element_ty
     row, r = tl.program_id(0) // RANK_TILES * S.BM, tl.program_id(0) % RANK_TILES * S.BR
     sums = ()
-    for _ in tl.static_range(len(sides)):
+    for _ in tl.static_range(len(downs)):
         sums = sums + (tl.full([S.BM, S.BR], 0, tl.float32),)
     for k in range(0, S.IN, S.BK):
         b_x = load(x, row, k, M, S.IN, S.BM, S.BK)
         new = ()
-        for i in tl.static_range(len(sides)):
-            b_down = load(sides[i].down, r, k, sides[i].R, S.IN, S.BR, S.BK)
-            b_kept = _kept(b_x, row, k, sides[i], p_seed).to(b_down.dtype)
-            new = new + (wait_for(tl.dot(b_kept, tl.trans(b_down), sums[i], input_precision=S.PRECISION)),)
+        for i in tl.static_range(len(downs)):
+            down = terms(load(Matrix(downs[i], S.IN), r, k, SIDES[i].R, S.IN, S.BR, S.BK), DTYPE, S.TERMS)
+            kept = terms(_kept(b_x, row, k, p_seed, half_thresholds[i], SIDES[i]), DTYPE, S.TERMS)
+            new = new + (wait_for(dot(kept, transposed(down), sums[i], S.TERMS, S.PRECISION)),)
         sums = new
-    for i in tl.static_range(len(sides)):
-        if r < sides[i].RW:
-            store(sides[i].narrow, row, r, M, sides[i].RW, sums[i] * sides[i].factor)
+    for i in tl.static_range(len(downs)):
+        if r < SIDES[i].RW:
+            store(columns(hidden, SIDES[i].START), row, r, M, SIDES[i].RW, sums[i] * factors[i])
 
 
 @triton.jit(do_not_specialize=["M"])
 def lora_up(
-    hidden: Matrix, up: Matrix, p_bias: tl.tensor, base: Matrix, own: Product, out: Matrix,
-    M: tl.tensor, scale: tl.tensor, S: tl.constexpr, THIN: tl.constexpr, TRANSPOSED: tl.constexpr,
+    hidden: Matrix, ups: tl.tuple, biases: tl.tuple, bases: tl.tuple, own: Product, outs: tl.tuple, M: tl.tensor,
+    scales: tl.tuple, S: tl.constexpr, THIN: tl.constexpr, UPS: tl.constexpr, BANDS: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A tile of the update, in whose sums the layer's own product goes on. THIN steps along the rank."""
-    row, col = _corner(M, S.OUT, S)
-    b_y = product(hidden, up, row, col, M, S.OUT, S.RW, S.BN, THIN, True) * scale
-    if own is not None:
-        b_y = accumulate(b_y, own.left, own.weight, row, col, M, S.OUT, S.IN, S, not TRANSPOSED)
-    if base is not None:
-        b_y += load(base, row, col, M, S.OUT, S.BM, S.BN).to(tl.float32)
-    store(out, row, col, M, S.OUT, add_bias(b_y, p_bias, col, S.OUT))
+    """A tile of one update, in whose sums the layer's own product goes on. THIN steps along the rank."""
+    row, band = _corner(M, BANDS, S)
+    for i in tl.static_range(len(ups)):
+        if (band >= UPS[i].FIRST) & (band < UPS[i].FIRST + UPS[i].SPANS):
+            col = (band - UPS[i].FIRST) * S.BN
+            b_y = scales[i] * product(
+                columns(hidden, UPS[i].HIDDEN), Matrix(ups[i], UPS[i].RW), row, col, M, UPS[i].OUT, UPS[i].RW,
+                S.BN, THIN, True,
+            )  # fmt: skip
+            if own is not None:
+                b_y = accumulate(b_y, own.left, own.weight, row, col, M, UPS[i].OUT, S.IN, S, not TRANSPOSED)
+            if bases[i] is not None:
+                b_y += load(bases[i], row, col, M, UPS[i].OUT, S.BM, S.BN).to(tl.float32)
+            store(outs[i], row, col, M, UPS[i].OUT, add_bias(b_y, biases[i], col, UPS[i].OUT))
 
 
 @triton.jit(do_not_specialize=["M"])
 def lora_down_grad(
-    x: Matrix, sides: tl.tuple, p_seed: tl.tensor, M: tl.tensor, parts: tl.tuple,
-    S: tl.constexpr,
+    d_x: Matrix, addend: Matrix, x: Matrix, downs: tl.tuple, d_hidden: Matrix, p_parts: tl.tensor, M: tl.tensor,
+    p_seed: tl.tensor, half_thresholds: tl.tuple, factors: tl.tuple,
+    S: tl.constexpr, SIDES: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One read of x. A program owns a band of columns and every n-th tile of rows, and leaves a float32 part
-    of each projection's gradient, [slots, R, IN]."""
+    """One read of x, and one write of its gradient if the rank fits a tile. A program owns a band of columns and every
+    n-th tile of rows, and leaves a float32 part of each down's gradient in [slots, WIDTH], short of its factor."""
     RANK_TILES: tl.constexpr = (S.R + S.BR - 1) // S.BR
+    DTYPE: tl.constexpr = x.ptr.dtype.element_ty
+    DX_TERMS: tl.constexpr = 1 if S.TERMS == 1 else 2
     col, r, slot = tl.program_id(0) // RANK_TILES * S.BN, tl.program_id(0) % RANK_TILES * S.BR, tl.program_id(1)
-    sums = ()
-    for _ in tl.static_range(len(sides)):
+    sums, weights = (), ()
+    for i in tl.static_range(len(factors)):
         sums = sums + (tl.full([S.BN, S.BR], 0, tl.float32),)
+        if d_x is not None:
+            b_down = load(Matrix(downs[i], S.IN), 0, col, SIDES[i].R, S.IN, S.BR, S.BN)
+            weights = weights + (terms(b_down, DTYPE, DX_TERMS),)
     for row in range(slot * S.BM, M, tl.num_programs(1) * S.BM):
         b_x = load(x, row, col, M, S.IN, S.BM, S.BN)
+        b_dx = tl.full([S.BM, S.BN], 0, tl.float32)
         new = ()
-        for i in tl.static_range(len(sides)):
-            b_dh = load(sides[i].narrow, row, r, tl.where(r < sides[i].RW, M, 0), sides[i].RW, S.BM, S.BR)
-            b_kept = _kept(b_x, row, col, sides[i], p_seed).to(b_dh.dtype)
-            new = new + (wait_for(tl.dot(tl.trans(b_kept), b_dh, sums[i], input_precision=S.PRECISION)),)
+        for i in tl.static_range(len(factors)):
+            own, rows = columns(d_hidden, SIDES[i].START), tl.where(r < SIDES[i].RW, M, 0)
+            d_h = terms(load_sum(own, row, r, rows, SIDES[i].RW, SIDES[i].PARTS, S.BM, S.BR), DTYPE, S.TERMS)
+            b_sum = sums[i]
+            if SIDES[i].D_DOWN >= 0:
+                kept = terms(_kept(b_x, row, col, p_seed, half_thresholds[i], SIDES[i]), DTYPE, S.TERMS)
+                b_sum = wait_for(dot(transposed(kept), d_h, b_sum, S.TERMS, S.PRECISION))
+            new = new + (b_sum,)
+            if d_x is not None:
+                b_part = dot(d_h, weights[i], tl.full([S.BM, S.BN], 0, tl.float32), DX_TERMS, S.PRECISION)
+                b_dx += _kept(b_part, row, col, p_seed, half_thresholds[i], SIDES[i]) * factors[i]
         sums = new
-    for i in tl.static_range(len(sides)):
-        own = Matrix(parts[i] + slot.to(tl.int64) * sides[i].R * S.IN, S.IN)
-        store(own, r, col, sides[i].R, S.IN, tl.trans(sums[i]) * sides[i].factor)
+        if addend is not None:
+            b_dx += load(addend, row, col, M, S.IN, S.BM, S.BN).to(tl.float32)
+        if d_x is not None:
+            store(d_x, row, col, M, S.IN, b_dx)
+    for i in tl.static_range(len(factors)):
+        if SIDES[i].D_DOWN >= 0:
+            part = Matrix(p_parts + slot.to(tl.int64) * WIDTH + SIDES[i].D_DOWN, S.IN)
+            store(part, r, col, SIDES[i].R, S.IN, tl.trans(sums[i]))
 
 
 @triton.jit(do_not_specialize=["M"])
 def lora_input_grad(
-    d_x: Matrix, sides: tl.tuple, p_seed: tl.tensor, M: tl.tensor, products: tl.tuple,
-    S: tl.constexpr, OUTS: tl.constexpr, TRANSPOSED: tl.constexpr,
+    d_x: Matrix, addend: Matrix, products: tl.tuple, downs: tl.tuple, d_hidden: Matrix, M: tl.tensor,
+    p_seed: tl.tensor, half_thresholds: tl.tuple, factors: tl.tuple,
+    S: tl.constexpr, THIN: tl.constexpr, SIDES: tl.constexpr, OUTS: tl.constexpr, TRANSPOSED: tl.constexpr,
 ) -> None:  # fmt: skip
     """One write of x's gradient, through every update and then through the layers' own weights, if any."""
-    row, col = _corner(M, S.IN, S)
-    STEP: tl.constexpr = S.BR if S.BR < S.BK else S.BK
+    DTYPE: tl.constexpr = d_x.ptr.dtype.element_ty
+    row, band = _corner(M, (S.IN + S.BN - 1) // S.BN, S)
+    col = band * S.BN
     b_dx = tl.full([S.BM, S.BN], 0, tl.float32)
-    for i in tl.static_range(len(sides)):
-        b_part = tl.full([S.BM, S.BN], 0, tl.float32)
-        for r in range(0, sides[i].R, STEP):
-            b_dh = load(sides[i].narrow, row, r, M, sides[i].RW, S.BM, STEP)
-            b_down = load(sides[i].down, r, col, sides[i].R, S.IN, STEP, S.BN)
-            b_part = tl.dot(b_dh, b_down, b_part, input_precision=S.PRECISION)
-        b_dx += _kept(b_part, row, col, sides[i], p_seed) * sides[i].factor
+    for i in tl.static_range(len(downs)):
+        own, b_part = columns(d_hidden, SIDES[i].START), tl.full([S.BM, S.BN], 0, tl.float32)
+        for r in range(0, SIDES[i].R, THIN.BK):
+            d_h = terms(load_sum(own, row, r, M, SIDES[i].RW, SIDES[i].PARTS, S.BM, THIN.BK), DTYPE, THIN.TERMS)
+            down = terms(load(Matrix(downs[i], S.IN), r, col, SIDES[i].R, S.IN, THIN.BK, S.BN), DTYPE, THIN.TERMS)
+            b_part = dot(d_h, down, b_part, THIN.TERMS, S.PRECISION)
+            if d_hidden.ptr.dtype != d_x.ptr.dtype:
+                b_part = wait_for(b_part)
+        b_dx += _kept(b_part, row, col, p_seed, half_thresholds[i], SIDES[i]) * factors[i]
     for i in tl.static_range(len(products)):
         b_dx = accumulate(b_dx, products[i].left, products[i].weight, row, col, M, S.IN, OUTS[i], S, TRANSPOSED[i])
+    if addend is not None:
+        b_dx += load(addend, row, col, M, S.IN, S.BM, S.BN).to(tl.float32)
     store(d_x, row, col, M, S.IN, b_dx)

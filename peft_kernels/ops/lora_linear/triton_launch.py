@@ -1,41 +1,32 @@
 """Launching the Triton LoRA kernels."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-import torch.nn.functional as F
-import triton.language as tl
 from torch import Tensor
 
-from peft_kernels.backends import rng
 from peft_kernels.backends.compiling import start
 from peft_kernels.backends.tiles import Tile
-from peft_kernels.backends.triton_runtime import block, cdiv, launch, precision
+from peft_kernels.backends.triton_runtime import cdiv, launch, precision
 from peft_kernels.ops.lora_linear import triton_kernels as kernels
-from peft_kernels.ops.lora_linear.call import Call, Grads, Projection, hidden_width
-from peft_kernels.ops.low_rank import triton_narrow as narrow
-from peft_kernels.ops.low_rank.triton_blocks import Spec
-from peft_kernels.ops.low_rank.triton_launch import NARROW_RANK, bands_and_slots, matrix, optional, parts_of, sum_parts
+from peft_kernels.ops.lora_linear import triton_plans as plans
+from peft_kernels.ops.lora_linear.call import Call, Grads
+from peft_kernels.ops.lora_linear.triton_plans import Layer, Through
+from peft_kernels.ops.low_rank.triton_blocks import Matrix
+from peft_kernels.ops.low_rank.triton_launch import dense, matrix, optional, padded_up
+from peft_kernels.ops.low_rank.triton_parts import Sums
+from peft_kernels.ops.low_rank.triton_parts_launch import NARROW_RANK, Parts, slots_for, sum_parts, sums, up_grads
+from peft_kernels.ops.low_rank.triton_terms import EXACT
+
+# The gradient of the rank-r activations short of its scale, the projections in it, and what is left to sum for the ups.
+_UpGrads = tuple[Matrix | None, tuple[Through, ...], Sums | None]
 
 
-def _rank(p: Projection) -> int:
-    return p.down.shape[0]
-
-
-def _spec(p: Projection, tile: Tile, reads_x: bool) -> Spec:
-    """A width that the kernel does not use is left out, so that layers which differ in that alone share their code."""
-    return Spec(
-        IN=p.down.shape[1] if reads_x else 0, OUT=p.up.shape[0], R=_rank(p), RW=hidden_width(p),
-        BR=min(block(_rank(p)), NARROW_RANK), BM=tile.rows, BN=tile.cols, BK=tile.depth,
-        ACTIVATION="none", DROPOUT=False, PRECISION=precision(p.down.dtype),
-    )  # fmt: skip
-
-
-def _padded_up(p: Projection) -> Tensor:
-    """Rows of 30 elements would be loaded one element at a time."""
-    padding = hidden_width(p) - _rank(p)
-    return F.pad(p.up, (0, padding)) if padding else p.up
+def _layer(call: Call, hidden: Tensor) -> Layer:
+    x = call.x
+    terms = EXACT if hidden.itemsize > x.itemsize else 1
+    projections = [(p.up.shape, p.scale, p.dropout) for p in call.projections]
+    return plans.layer(x.shape[1], terms, precision(x.dtype), *projections)
 
 
 def _product(left: Tensor, weight: Tensor) -> tuple[kernels.Product, bool]:
@@ -44,128 +35,135 @@ def _product(left: Tensor, weight: Tensor) -> tuple[kernels.Product, bool]:
     return kernels.Product(matrix(left), matrix(weight.T if transposed else weight)), transposed
 
 
-class _Sides:
-    """Some of a call's projections, for a kernel that serves them all. `narrow` is by projection's index."""
-
-    def __init__(self, call: Call, narrow: dict[int, Tensor], scaled: bool) -> None:
-        self.projections = [call.projections[i] for i in narrow]
-        self.largest = max(self.projections, key=_rank)
-        sides = tuple(
-            kernels.Side(
-                matrix(p.down), matrix(tensor), (p.scale if scaled else 1.0) / (1 - p.dropout),
-                stream, rng.half_threshold(p.dropout),
-                *map(tl.constexpr, (_rank(p), hidden_width(p), p.dropout > 0)),
-            )
-            for p, (stream, tensor) in zip(self.projections, narrow.items(), strict=True)
-        )  # fmt: skip
-        self.arguments = (sides, call.seed, call.x.shape[0])
-
-    def launch(self, kernel: str, run: Any) -> Any:
-        # The sums of all projections are in registers at once, so a tile is chosen by their joint width.
-        width = min(block(_rank(self.largest)), NARROW_RANK) * len(self.projections)
-        return launch(kernel, width, self.largest.down, run)
-
-    def options(self, tile: Tile) -> dict[str, Any]:
-        return {"S": _spec(self.largest, tile, True)._replace(OUT=0), **tile.options}
-
-    @property
-    def rank_tiles(self) -> int:
-        return cdiv(_rank(self.largest), NARROW_RANK)
-
-
-def _up(call: Call, p: Projection, hidden: Tensor, out: Tensor) -> None:
-    rows, cols = out.shape
-    own, transposed = _product(call.x, p.weight) if call.route == "single" and p.weight is not None else (None, False)
-    bias = None if p.bias is None else p.bias.contiguous()
-    arguments = (matrix(hidden), matrix(_padded_up(p)), bias, optional(p.base), own, matrix(out), rows, p.scale)
+def _up(
+    call: Call, layer: Layer, chosen: range, hidden: Matrix, outs: Sequence[Tensor],
+    own: kernels.Product | None = None, transposed: bool | None = None,
+) -> None:  # fmt: skip
+    rows, rounded, tensors = call.x.shape[0], True, []
+    for i in chosen:
+        p, rounded = call.projections[i], rounded and outs[i].itemsize == 2
+        tensors.append((padded_up(p.up), None if p.bias is None else dense(p.bias), optional(p.base), matrix(outs[i])))
+    ups, biases, bases, results = zip(*tensors, strict=True)
 
     def run(tile: Tile) -> None:
-        thin = _spec(p, tile._replace(depth=min(block(_rank(p)), tile.depth)), False)
-        start(kernels.lora_up, cdiv(rows, tile.rows) * cdiv(cols, tile.cols))(
-            *arguments, S=_spec(p, tile, own is not None), THIN=thin, TRANSPOSED=transposed, **tile.options
+        across, numbers, constants, _ = plans.up(layer, chosen, rounded, transposed, tile)
+        start(kernels.lora_up, cdiv(rows, tile.rows) * across)(
+            hidden, ups, biases, bases, own, results, rows, *numbers, **constants
         )
 
-    launch("lora_up" if own is None else "lora_single", _rank(p), p.down, run)
+    launch("lora_up" if own is None else "lora_single", layer.rank, call.x, run)
 
 
 def forward(call: Call, outs: Sequence[Tensor], hidden: Tensor) -> None:
-    x, columns = matrix(call.x), call.split(hidden)
-    on = _Sides(call, dict(enumerate(columns)), scaled=False)
+    layer, x, narrow, rows = _layer(call, hidden), matrix(call.x), matrix(hidden), call.x.shape[0]
+    downs = tuple([dense(p.down) for p in call.projections])
 
-    def down(tile: Tile) -> None:
-        start(kernels.lora_down, cdiv(call.x.shape[0], tile.rows) * on.rank_tiles)(x, *on.arguments, **on.options(tile))
+    def run(tile: Tile) -> None:
+        across, numbers, constants, _ = plans.down(layer, tile)
+        start(kernels.lora_down, cdiv(rows, tile.rows) * across)(
+            x, downs, narrow, rows, call.seed, *numbers, **constants
+        )
 
-    on.launch("lora_down", down)
-    for p, own, out in zip(call.projections, columns, outs, strict=True):
-        _up(call._replace(x=x.ptr), p, own, out)
+    launch("lora_down", layer.joint_width * layer.terms, call.x, run)
+    if call.route != "single":
+        _up(call, layer, range(len(downs)), narrow, outs)
+        return
+    for i, p in enumerate(call.projections):
+        _up(call, layer, range(i, i + 1), narrow, outs, *(() if p.weight is None else _product(x.ptr, p.weight)))
 
 
-def _up_side(p: Projection, hidden: Tensor, d_out: Tensor, d_up: Tensor | None, through: bool) -> tuple[Any, Any]:
-    """The gradient of the rank-r activations, short of its scale, and the parts of `d_up` if it is not done."""
-    up, rows = _padded_up(p), d_out.shape[0]
-    if _rank(p) > NARROW_RANK:  # bound by arithmetic, and so left to the vendor's library
-        d_y = d_out.to(up.dtype)
+def _up_grads(call: Call, layer: Layer, hidden: Tensor, grads: Sequence[Grads], to_x: bool) -> _UpGrads:
+    taken, totals, factors = [], [], []
+    for i, (d_out, d_bias, d_down, d_up) in enumerate(grads):
+        onward = to_x or d_down is not None
+        if d_out is None or not (onward or d_up is not None or d_bias is not None):
+            continue
+        wanted = layer.outs[i], layer.ranks[i], layer.starts[i], onward, d_up is not None, d_bias is not None
+        taken.append((i, matrix(d_out), padded_up(call.projections[i].up) if onward else None, wanted))
         if d_up is not None:
-            d_up.addmm_(d_y.T, hidden[:, : _rank(p)], beta=0, alpha=p.scale)
-        return torch.mm(d_y, up, out=up.new_empty(hidden.shape)) if through else None, None
-
-    def run(tile: Tile) -> tuple[Tensor | None, Tensor | None]:
-        bands, slots = bands_and_slots(tile, d_out)
-        parts = up.new_empty(bands, *hidden.shape, dtype=torch.float32) if through else None, parts_of(d_up, slots)
-        start(narrow.low_rank_up_grad, bands, slots)(
-            matrix(d_out), matrix(up), matrix(hidden), rows, *parts, None, S=_spec(p, tile, False), **tile.options
-        )
-        return parts
-
-    d_hidden, up_parts = launch("low_rank_up_grad", _rank(p), up, run)
-    return None if d_hidden is None else d_hidden.sum(0).to(up.dtype), up_parts
+            totals.append(d_up)
+            factors.append(layer.scales[i])
+        if d_bias is not None:
+            totals.append(d_bias)
+            factors.append(1.0)
+    if not taken:
+        return None, (), None
+    indices, d_outs, ups, wants = zip(*taken, strict=True)
+    d_hidden, places, parts = up_grads(d_outs, ups, matrix(hidden), wants, layer.terms, layer.precision, call.x)
+    through = [(i, grads[i].down is not None, at) for i, at in zip(indices, places, strict=True) if at[0] >= 0]
+    return d_hidden, tuple(through), sums(parts, totals, factors)
 
 
-def _down_parts(call: Call, d_hidden: dict[int, Tensor], grads: Sequence[Grads]) -> dict[int, Any]:
-    on = _Sides(call, d_hidden, scaled=True)
+def _up_grads_by_blas(call: Call, layer: Layer, hidden: Tensor, grads: Sequence[Grads], to_x: bool) -> _UpGrads:
+    """Arithmetic bounds a high rank, so the vendor's library is quicker."""
+    d_hidden, through = hidden.new_empty(hidden.shape), []
+    for i, (g, own, d_own) in enumerate(zip(grads, call.split(hidden), call.split(d_hidden), strict=True)):
+        if g.d_out is None:
+            continue
+        d_y = g.d_out.to(hidden.dtype)
+        if g.bias is not None:
+            torch.sum(g.d_out, 0, dtype=g.bias.dtype, out=g.bias)
+        if g.up is not None:
+            g.up.addmm_(d_y.T, own[:, : layer.ranks[i]], beta=0, alpha=layer.scales[i])
+        if to_x or g.down is not None:
+            torch.mm(d_y, padded_up(call.projections[i].up), out=d_own)
+            through.append((i, g.down is not None, (layer.starts[i], 1)))
+    return matrix(d_hidden), tuple(through), None
 
-    def run(tile: Tile) -> dict[int, Any]:
-        bands, slots = bands_and_slots(tile, call.x, on.rank_tiles)
-        parts = {i: parts_of(grads[i].down, slots) for i in d_hidden}
-        start(kernels.lora_down_grad, bands * on.rank_tiles, slots)(
-            matrix(call.x), *on.arguments, tuple(parts.values()), **on.options(tile)
-        )
-        return parts
 
-    return on.launch("lora_down_grad", run)
+def _down_grads(
+    call: Call, layer: Layer, d_hidden: Matrix | None, through: tuple[Through, ...], d_x: Tensor | None,
+    addend: Tensor | None,
+) -> Parts:  # fmt: skip
+    x, rows = call.x, call.x.shape[0]
+    downs = None if d_x is None else tuple([dense(call.projections[one[0]].down) for one in through])
+    tensors = optional(d_x), optional(addend), matrix(x), downs, d_hidden
+
+    def run(tile: Tile) -> Parts:
+        across, numbers, constants, ends = plans.down_grad(layer, through, tile)
+        slots = slots_for(rows, layer.rank, tile, across, x)
+        parts = x.new_empty((slots, ends[-1]), dtype=torch.float32)
+        start(kernels.lora_down_grad, across, slots)(*tensors, parts, rows, call.seed, *numbers, **constants)
+        return Parts(parts, ends)
+
+    return launch("lora_down_grad", layer.joint_width, x, run)
 
 
-def _input_grad(call: Call, d_hidden: dict[int, Tensor], grads: Sequence[Grads], d_x: Tensor) -> None:
-    on = _Sides(call, d_hidden, scaled=True)
+def _input_grad(
+    call: Call, layer: Layer, d_hidden: Matrix | None, through: tuple[Through, ...], grads: Sequence[Grads],
+    d_x: Tensor, addend: Tensor | None,
+) -> None:  # fmt: skip
     own = [
         (*_product(g.d_out, p.weight), p.weight.shape[0])
         for p, g in zip(call.projections, grads, strict=True)
         if call.route == "single" and g.d_out is not None and p.weight is not None
     ]
-    products, transposed, outs = (tuple(item[i] for item in own) for i in range(3))
+    products, transposed, outs = zip(*own, strict=True) if own else ((), (), ())
+    downs, rows = tuple([dense(call.projections[one[0]].down) for one in through]), d_x.shape[0]
+    tensors = matrix(d_x), optional(addend), products, downs, d_hidden
 
     def run(tile: Tile) -> None:
-        start(kernels.lora_input_grad, cdiv(d_x.shape[0], tile.rows) * cdiv(d_x.shape[1], tile.cols))(
-            matrix(d_x), *on.arguments, products, OUTS=outs, TRANSPOSED=transposed, **on.options(tile)
+        across, numbers, constants, _ = plans.input_grad(layer, through, tile)
+        start(kernels.lora_input_grad, cdiv(rows, tile.rows) * across)(
+            *tensors, rows, call.seed, *numbers, OUTS=outs, TRANSPOSED=transposed, **constants
         )
 
-    on.launch("lora_single_grad" if own else "lora_input_grad", run)
+    launch("lora_single_grad" if own else "lora_input_grad", layer.joint_width, d_x, run)
 
 
-def backward(call: Call, hidden: Tensor, grads: Sequence[Grads], d_x: Tensor | None) -> None:
-    d_hidden, up_parts = {}, {}
-    for i, (p, own, g) in enumerate(zip(call.projections, call.split(hidden), grads, strict=True)):
-        if g.d_out is None:
-            continue
-        if g.bias is not None:
-            torch.sum(g.d_out, 0, dtype=g.bias.dtype, out=g.bias)
-        through = d_x is not None or g.down is not None
-        if through or g.up is not None:
-            d_hidden[i], up_parts[i] = _up_side(p, own, g.d_out, g.up, through)
-    learning = {i: tensor for i, tensor in d_hidden.items() if grads[i].down is not None}
-    down_parts = _down_parts(call, learning, grads) if learning else {}
-    if d_x is not None:
-        _input_grad(call, d_hidden, grads, d_x)
-    for i, parts in up_parts.items():
-        p, g = call.projections[i], grads[i]
-        sum_parts((down_parts.get(i), parts, None, None), (g.down, g.up, None, None), p.scale, _rank(p), p.down)
+def backward(
+    call: Call, hidden: Tensor, grads: Sequence[Grads], d_x: Tensor | None, addend: Tensor | None = None
+) -> None:
+    """`d_x` becomes the updates' gradient plus `addend`, which is [rows, in] and may be `d_x` itself."""
+    layer = _layer(call, hidden)
+    narrow = layer.rank <= NARROW_RANK
+    up_side = _up_grads if narrow or layer.terms > 1 else _up_grads_by_blas
+    d_hidden, through, ups = up_side(call, layer, hidden, grads, d_x is not None)
+    learning, downs = [i for i, learns, _ in through if learns], None
+    together = d_x is not None and bool(learning) and narrow and call.route != "single"
+    if learning:
+        parts = _down_grads(call, layer, d_hidden, through, *((d_x, addend) if together else (None, None)))
+        downs = sums(parts, [grads[i].down for i in learning], [layer.factors[i] for i in learning])
+    if d_x is not None and not together:
+        _input_grad(call, layer, d_hidden, through, grads, d_x, addend)
+    sum_parts(downs, ups, layer.rank, call.x)

@@ -10,22 +10,25 @@ import triton.language as tl
 
 from peft_kernels.backends.rng_triton import keep_mask, open_stream
 from peft_kernels.backends.wgmma_triton import wait_for
+from peft_kernels.ops.low_rank.triton_terms import dot, terms, transposed
 
 
 class Spec(NamedTuple):
     """The compile-time description of a call. The number of rows is not in it, so it causes no compilation."""
 
-    IN: int
-    OUT: int
     R: int
-    RW: int  # the width of the rank-r tensors: R, padded with zeros to a multiple of 8
     BR: int  # R, rounded up to a tile's edge
     BM: int  # rows of a tile
     BN: int  # its columns
-    BK: int  # the step along a summed axis
-    ACTIVATION: str
-    DROPOUT: bool
     PRECISION: str
+    # What a kernel does not use is left out, so that layers which differ in that alone share their code.
+    BK: int = 0  # the step along a summed axis
+    IN: int = 0
+    OUT: int = 0
+    RW: int = 0  # the width of the rank-r tensors: R, padded with zeros to a multiple of 8
+    ACTIVATION: str = "none"
+    DROPOUT: bool = False
+    TERMS: int = 1  # into which a float32 operand is split: see `triton_terms.py`
 
 
 class Matrix(NamedTuple):
@@ -36,7 +39,13 @@ class Matrix(NamedTuple):
 
 
 @triton.jit
-def _block(
+def columns(m: Matrix, first: tl.tensor) -> Matrix:
+    """The matrix from column `first` on."""
+    return Matrix(m.ptr + first, m.stride)
+
+
+@triton.jit
+def block_at(
     m: Matrix, row: tl.tensor, col: tl.tensor, rows: tl.tensor, COLS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     # Triton only notices multiples of 16. Showing it multiples of 8 keeps 16-byte loads at ranks such as 8.
@@ -54,13 +63,13 @@ def load(
     m: Matrix, row: tl.tensor, col: tl.tensor, rows: tl.tensor, COLS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr
 ) -> tl.tensor:
     """The [BM, BN] block at (row, col) of a [rows, COLS] matrix, zero past its edges. BN divides `col`."""
-    p_block, m_block = _block(m, row, col, rows, COLS, BM, BN)
+    p_block, m_block = block_at(m, row, col, rows, COLS, BM, BN)
     return tl.load(p_block, mask=m_block, other=0.0)
 
 
 @triton.jit
 def store(m: Matrix, row: tl.tensor, col: tl.tensor, rows: tl.tensor, COLS: tl.constexpr, b_value: tl.tensor) -> None:
-    p_block, m_block = _block(m, row, col, rows, COLS, b_value.shape[0], b_value.shape[1])
+    p_block, m_block = block_at(m, row, col, rows, COLS, b_value.shape[0], b_value.shape[1])
     tl.store(p_block, b_value.to(m.ptr.dtype.element_ty), mask=m_block)
 
 
@@ -77,12 +86,16 @@ def accumulate(
     b_acc: tl.tensor, a: Matrix, w: Matrix, row: tl.tensor, col: tl.tensor, M: tl.tensor,
     N: tl.constexpr, K: tl.constexpr, S: tl.constexpr, TRANSPOSED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Adds the block at (row, col) of a [M, K] times w [K, N], or times the transpose of w [N, K]."""
+    """Adds the block at (row, col) of a [M, K] times w [K, N], or times the transpose of w [N, K], in a's dtype."""
     BN: tl.constexpr = b_acc.shape[1]
+    DTYPE: tl.constexpr = a.ptr.dtype.element_ty
     for k in range(0, K, S.BK):
-        b_a = load(a, row, k, M, K, S.BM, S.BK).to(w.ptr.dtype.element_ty)
-        b_w = tl.trans(load(w, col, k, N, K, BN, S.BK)) if TRANSPOSED else load(w, k, col, K, N, S.BK, BN)
-        b_acc = tl.dot(b_a, b_w, b_acc, input_precision=S.PRECISION)
+        left = terms(load(a, row, k, M, K, S.BM, S.BK), DTYPE, S.TERMS)
+        if TRANSPOSED:
+            right = transposed(terms(load(w, col, k, N, K, BN, S.BK), DTYPE, S.TERMS))
+        else:
+            right = terms(load(w, k, col, K, N, S.BK, BN), DTYPE, S.TERMS)
+        b_acc = dot(left, right, b_acc, S.TERMS, S.PRECISION)
         if a.ptr.dtype != w.ptr.dtype:
             b_acc = wait_for(b_acc)
     return b_acc
