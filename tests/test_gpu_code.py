@@ -17,7 +17,7 @@ from harness.tiers import TRITON_KERNELS, quick
 from peft_kernels.backends import tiles
 from peft_kernels.bench.cases import GPU
 from peft_kernels.bench.stub_driver import TARGETS
-from peft_kernels.check.problems import Activate, AddNorm, Attention, Gathered, Grid, Lora, LowRank
+from peft_kernels.check.problems import Activate, AddNorm, Attention, Gathered, Grid, Lora, Loss, LowRank, Rope
 from peft_kernels.ops.lora_linear.call import FROZEN_LAYERS
 
 # Large products must use the architecture's best instruction; a thin one may use an older one.
@@ -81,7 +81,7 @@ def on_targets(problems):
 def test_the_quick_shapes_meet_every_kernel(monkeypatch):
     asked = set()
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda *, fn, **_: asked.add(fn.name) or True)
-    for problem in (*QUICK, *WITHOUT_A_PRODUCT, *OTHERS):
+    for problem in (*QUICK, *WITHOUT_A_PRODUCT, *OTHERS, Rope(""), Loss("")):  # the last two compile in another file
         launch(problem, "sm_90", fresh=True)
     assert {name.rpartition(".")[2] for name in asked} == TRITON_KERNELS
 
