@@ -121,7 +121,7 @@ def load(
 ) -> Model:
     """Put a saved adapter onto its base model, in place, and return the model. It can then train on.
 
-    The folder may be ours, a LoRA of peft's, or an adapter of the adapters library. A call that fails changes nothing.
+    The folder may be ours, peft's LoRA or DoRA, or from the adapters library. A call that fails changes nothing.
 
     Args:
         name: appears in the parameters' names. The adapter joins any that the model has, and becomes the active one.

@@ -16,6 +16,7 @@ from peft_kernels.models.adapters.registry import Record, containers, served
 from peft_kernels.models.layers.linear import weight_of
 from peft_kernels.models.patch.state import STATE, locked, records
 from peft_kernels.models.spec.model_spec import ModelSpec
+from peft_kernels.ops import dora
 
 Model = TypeVar("Model", bound=nn.Module)
 Hosts = dict[str, Any]  # by path
@@ -81,15 +82,20 @@ class _Merge:
             target.copy_(target + change)  # summed in the wider dtype, and rounded once
 
         for host in self.loras.values():
-            update = host.lora[self.name]
-            add(weight_of(host), update.scale * (update.up @ update.down))
+            update, weight = host.lora[self.name], weight_of(host)
+            change = update.scale * (update.up @ update.down)
+            if update.magnitude is None:
+                add(weight, change)
+            else:
+                gain = dora.gain(weight, update.down, update.up, update.magnitude, float(update.scale))
+                weight.copy_(gain[:, None] * (weight + change))
         for host in self.biases.values():
             add(host.bias, host.bitfit[self.name].bias)
         return [f"{path}.weight" for path in self.loras] + [f"{path}.bias" for path in self.biases]
 
 
 def merge(model: Model) -> Model:
-    """Fold LoRA and BitFit into the weights, and a prefix's network into its vectors, in place; return the model.
+    """Fold LoRA, DoRA and BitFit into the weights, and a prefix's network into its vectors, in place; return it.
 
     Where nothing else is left, it is a plain transformers model again. Otherwise a warning names what stays, and why.
     """

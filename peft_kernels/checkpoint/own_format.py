@@ -15,11 +15,17 @@ FORMAT = 1
 _FIELDS = {"name": str, "methods": list, "base": dict, "labels": dict, "tensors": list, "frozen": list, "files": list}
 
 
+def _entry(method: Primitive) -> dict[str, Any]:
+    """A reader that knows no DoRA refuses the field, so it is written only where it is set."""
+    fields = {name: value for name, value in dataclasses.asdict(method).items() if (name, value) != ("dora", False)}
+    return {"type": type(method).__name__, **fields}
+
+
 def config_of(saved: Saved) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "name": saved.name,
-        "methods": [{"type": type(method).__name__, **dataclasses.asdict(method)} for method in saved.methods],
+        "methods": [_entry(method) for method in saved.methods],
         "base": saved.base,
         "labels": saved.labels,
         "tensors": list(saved.tensors),

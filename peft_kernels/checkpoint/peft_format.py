@@ -1,4 +1,4 @@
-"""LoRA as peft saves it, in both directions."""
+"""LoRA and DoRA as peft saves them, in both directions."""
 
 import math
 import re
@@ -19,6 +19,7 @@ from peft_kernels.models.spec.probe import LINEARS
 
 _ROOT = "base_model.model."
 _MATRICES = {"lora_A.weight": "down", "lora_B.weight": "up"}
+_WITH_DORA = _MATRICES | {"lora_magnitude_vector": "magnitude"}
 _TASKS = {
     "SequenceClassification": "SEQ_CLS",
     "TokenClassification": "TOKEN_CLS",
@@ -32,6 +33,7 @@ _UNDERSTOOD = {  # any other option that is set makes a variant, or may come to
     "fan_in_fan_out", "inference_mode", "init_lora_weights", "layers_pattern", "layers_to_transform", "lora_alpha",
     "lora_dropout", "megatron_core", "modules_to_save", "peft_type", "peft_version", "qalora_group_size", "r",
     "alpha_pattern", "rank_pattern", "revision", "runtime_config", "target_modules", "task_type", "use_rslora",
+    "use_dora",
 }  # fmt: skip
 _INSTEAD = "load it with peft, and call pk.fuse"
 
@@ -39,7 +41,8 @@ _INSTEAD = "load it with peft, and call pk.fuse"
 def with_our_keys(tensors: Tensors, name: str) -> Tensors:
     def ours(key: str) -> str:
         key = key.removeprefix(_ROOT).replace(".base_layer.", ".")
-        for ending, own in _MATRICES.items():
+        key = key.replace(".lora_magnitude_vector.weight", ".lora_magnitude_vector")  # peft reads both
+        for ending, own in _WITH_DORA.items():
             key = key.replace(f".{ending}", f".lora.{name}.{own}")
         return key
 
@@ -63,6 +66,9 @@ def export(spec: ModelSpec, saved: Saved, head: set[str]) -> dict[str, Any] | No
     hosts: dict[str, Any] = {
         plain_key(path): m for m, path in spec.paths.items() if saved.name in getattr(m, "lora", ())
     }
+    if len(kinds := {host.lora[saved.name].magnitude is not None for host in hosts.values()}) > 1:
+        return None  # peft has DoRA on all matrices or on none
+    names = _WITH_DORA if (dora := any(kinds)) else _MATRICES
     rest = {key: tensor for key, tensor in saved.tensors.items() if key.rsplit(".", 3)[0] not in hosts}
     whole = _whole_modules(rest)
     keys = map(plain_key, base_state(model))
@@ -76,7 +82,7 @@ def export(spec: ModelSpec, saved: Saved, head: set[str]) -> dict[str, Any] | No
     tensors, ranks, alphas = {f"{_ROOT}{key}": tensor for key, tensor in rest.items()}, {}, {}
     for path, host in hosts.items():
         own = f"{path}.lora.{saved.name}"
-        tensors |= {f"{_ROOT}{path}.{theirs}": saved.tensors[f"{own}.{ours}"] for theirs, ours in _MATRICES.items()}
+        tensors |= {f"{_ROOT}{path}.{theirs}": saved.tensors[f"{own}.{ours}"] for theirs, ours in names.items()}
         ranks[path] = len(saved.tensors[f"{own}.down"])
         alphas[path] = ranks[path] * float(saved.tensors.get(f"{own}.scale", host.lora[saved.name].scale))
     rank, alpha = next(iter(ranks.values())), next(iter(alphas.values()))
@@ -98,7 +104,7 @@ def export(spec: ModelSpec, saved: Saved, head: set[str]) -> dict[str, Any] | No
         "modules_to_save": whole or None,
         "fan_in_fan_out": any(isinstance(host, Conv1D) for host in hosts.values()),
     }
-    return {files.PEFT_CONFIG: config, files.PEFT_WEIGHTS: tensors}
+    return {files.PEFT_CONFIG: config | ({"use_dora": True} if dora else {}), files.PEFT_WEIGHTS: tensors}
 
 
 def _by_pattern(config: dict[str, Any], patterns: str, default: str, path: str) -> Any:
@@ -141,7 +147,8 @@ def read(folder: Path, config: dict[str, Any], spec: ModelSpec) -> Saved:
             math.sqrt(rank) if config.get("use_rslora") else rank
         )
         groups.setdefault((rank, scale), []).append(path)
-    loras = [LoRA(*sizes, config.get("lora_dropout") or 0.0, targets=paths) for sizes, paths in groups.items()]
+    dropout, dora = config.get("lora_dropout") or 0.0, bool(config.get("use_dora"))
+    loras = [LoRA(*sizes, dropout, targets=paths, dora=dora) for sizes, paths in groups.items()]
     # peft saves the weight of an adapted embedding or LM head, although it does not train.
     frozen = {f"{path}.weight" for path in found} & set(tensors)
     base = {"name": config.get("base_model_name_or_path")}

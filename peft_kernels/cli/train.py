@@ -14,7 +14,8 @@ from peft_kernels.cli import common, data_options
 from peft_kernels.cli.progress import Display
 
 _METHODS = (
-    "mam, lora, prefix, prompt, bitfit, parallel, sequential, houlsby, pfeiffer, multi-head, hypergrid, delta, full"
+    "mam, lora, dora, prefix, prompt, bitfit, parallel, sequential, houlsby, pfeiffer, multi-head, hypergrid, delta, "
+    "full"
 )
 
 

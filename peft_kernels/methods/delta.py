@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any
 
 from peft_kernels.methods.scope import Primitive, Scope, as_tuple
 from peft_kernels.nn.adapter import Scale, check_options
@@ -16,8 +17,14 @@ _AXES = {
 _OPTIONS = {  # those that each form has
     "prefix": ("hidden", "tokens"),
     "adapter": ("scale", "activation", "dropout", "init", "after_norm"),
-    "lora": ("scale", "dropout", "init", "targets"),
+    "lora": ("scale", "dropout", "init", "targets", "dora"),
 }
+
+
+def described(method: Any) -> str:
+    """A dataclass's repr, which names `dora` only where it is set."""
+    shown = (option.name for option in fields(method) if option.name != "dora" or method.dora)
+    return f"{type(method).__qualname__}({', '.join(f'{name}={getattr(method, name)!r}' for name in shown)})"
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,7 @@ class Delta(Scope, Primitive):
         hidden: the width of the network that makes a prefix; None learns the vectors themselves.
         tokens: a prefix starts as the model's keys and values for these token ids, repeated to its length.
         targets: with the site "all", the names or the ends of the paths of LoRA's matrices.
+        dora: LoRA sets the direction of each row of a matrix, and a learned magnitude its length.
     """
 
     form: str
@@ -56,6 +64,7 @@ class Delta(Scope, Primitive):
     hidden: int | None = None
     tokens: Iterable[int] | None = None
     targets: str | Iterable[str] | None = None
+    dora: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -65,6 +74,7 @@ class Delta(Scope, Primitive):
         object.__setattr__(self, "targets", as_tuple("targets", self.targets, str))
         check_options(self.rank, self.scale, self.activation, self.dropout, self.init)
         check_flag("after_norm", self.after_norm)
+        check_flag("dora", self.dora)
         if self.hidden is not None:
             check_count("hidden", self.hidden)
         if fault := self._fault():
@@ -102,9 +112,12 @@ class Delta(Scope, Primitive):
     def deltas(self) -> tuple["Delta", ...]:
         return (self,)
 
+    def __repr__(self) -> str:
+        return described(self)
+
     def __str__(self) -> str:
         if self.form == "prefix":
             return f"{'' if self.composition == 'gated' else 'ungated '}prefix l={self.rank}"
         kind = "multi-head" if self.site == "head" else "Pfeiffer" if self.after_norm else self.insertion
-        name = "LoRA" if self.form == "lora" else f"{kind} adapter"
+        name = "DoRA" if self.dora else "LoRA" if self.form == "lora" else f"{kind} adapter"
         return f"{name} r={self.rank}" + (f" s={self.scale}" if self.composition == "scaled" else "")

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from peft_kernels.methods.delta import Delta
+from peft_kernels.methods.delta import Delta, described
 from peft_kernels.methods.scope import Scope, as_tuple
 from peft_kernels.nn.adapter import Scale
 from peft_kernels.ops.arguments import check_choice, check_count, check_flag
@@ -71,13 +71,19 @@ class Prefix(Preset):
 
 @dataclass(frozen=True)
 class LoRA(_LowRank):
-    """A low-rank update beside each matrix of `site`: "attention" (q and v), "ffn" or "all"; or beside `targets`."""
+    """A low-rank update beside each matrix of `site`: "attention" (q and v), "ffn" or "all"; or beside `targets`.
+
+    Attributes:
+        dora: the update sets only the direction of each row of a matrix, and a learned magnitude its length.
+    """
 
     rank: int = 8
     scale: Scale = 2.0
     dropout: float = 0.0
     site: str = "attention"
     targets: str | Iterable[str] | None = None
+    _: KW_ONLY
+    dora: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "targets", as_tuple("targets", self.targets, str))
@@ -86,9 +92,11 @@ class LoRA(_LowRank):
     @property
     def deltas(self) -> tuple[Delta, ...]:
         site = "all" if self.targets is not None and self.site == "attention" else self.site
-        return (
-            self._delta("lora", "parallel", site, self.rank, self.scale, dropout=self.dropout, targets=self.targets),
-        )
+        options: dict[str, Any] = {"dropout": self.dropout, "targets": self.targets, "dora": self.dora}
+        return (self._delta("lora", "parallel", site, self.rank, self.scale, **options),)
+
+    def __repr__(self) -> str:
+        return described(self)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ _REACH = 128  # a step moves the output by about rank × scale; at 224 and the u
 _RECIPES: dict[str, tuple[Any, dict[str, Any], float]] = {
     "mam": (methods.MAM, {"prefix_length": 16, "rank": 32, "scale": 2.0, "prefix_hidden": None}, 1e-3),
     "lora": (methods.LoRA, {"rank": 16}, 1e-3),
+    "dora": (methods.LoRA, {"rank": 16, "dora": True}, 1e-3),
     "prefix": (methods.Prefix, {"length": 16, "hidden": 256}, 1e-3),
     "prompt": (Prompt, {"length": 16}, 5e-3),
     "bitfit": (methods.BitFit, {}, 2e-3),

@@ -124,7 +124,11 @@ def assert_refused(model, folder, message):
 @pytest.mark.parametrize(
     ("make", "other", "message"),
     [
-        (lambda: with_lora(use_dora=True), {}, "use_dora=True, which is not read; load it with peft"),
+        (
+            lambda: with_lora(alora_invocation_tokens=[3]),
+            {},
+            "alora_invocation_tokens=.3., which is not read; load it with peft",
+        ),
         (lambda: with_lora(lora_bias=True), {}, "lora_bias=True"),
         (lambda: with_lora(init_lora_weights="pissa"), {}, "changes the base model"),
         (lambda: with_lora(target_modules=["embed_tokens"]), {}, "only a LoRA on linear layers"),

@@ -20,6 +20,7 @@ pytestmark = pytest.mark.oldest
 CASES = {  # with dropout, so that a resumed run needs the random state too
     "roberta": ({"hidden_dropout_prob": 0.1}, [pk.MAM(3, 4, 2.0, 8, dropout=0.1)]),
     "llama": ({"attention_dropout": 0.1}, [pk.LoRA(2, dropout=0.1)]),
+    "qwen2": ({}, [pk.LoRA(2, dropout=0.1, dora=True)]),
     "bart": ({"dropout": 0.1}, [pk.Prefix(3, 8), pk.Pfeiffer(4), pk.Prompt(2)]),
     "t5": ({"dropout_rate": 0.1}, [pk.HyperGrid("LG", 4, 6)]),
 }

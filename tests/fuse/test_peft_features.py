@@ -162,12 +162,12 @@ def test_an_adapter_that_transformers_added(target):
 @pytest.mark.parametrize(
     ("config", "reason"),
     [
-        (lora_config(use_dora=True), "there is no fused kernel for DoRA"),
+        (lora_config(alora_invocation_tokens=[3]), "there is no fused kernel for ALora"),
         (lora_config(lora_dropout=1.0), "its dropout is Dropout(p=1.0"),
         (peft.IA3Config(task_type="CAUSAL_LM"), "there is no fused kernel for ia3.Linear"),
         (peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3), "no fused kernel for prompt tuning"),
     ],
-    ids=["DoRA", "all dropped", "IA3", "prompt"],
+    ids=["aLoRA", "all dropped", "IA3", "prompt"],
 )
 def test_what_cannot_be_fused_runs_as_before_and_is_listed(target, config, reason):
     plain, fused = twins(stirred(peft.get_peft_model(base(), config)), target)

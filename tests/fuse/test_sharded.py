@@ -19,6 +19,8 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a process tha
 METHODS = {
     "fuse": None,
     "fuse after sharding": None,
+    "fuse with DoRA": None,
+    "DoRA": [pk.LoRA(2, site="all", dora=True)],
     "LoRA": [pk.LoRA(2, site="all")],
     "MAM": [pk.MAM(3, 4, 2.0, None)],
     "adapters": [pk.Pfeiffer(4), pk.MultiHeadAdapter(2), pk.ParallelAdapter(4, site="attention")],
@@ -42,7 +44,9 @@ def prepared(family, method):
     for module in (module for module in plain.modules() if "Norm" in type(module).__name__):
         for parameter in module.parameters():  # as they start, all norms are alike
             nn.init.normal_(parameter, 1, 0.2)
-    return with_lora(family, plain) if METHODS[method] is None else stirred(pk.adapt(plain, *METHODS[method]))
+    if METHODS[method] is None:
+        return with_lora(family, plain, use_dora="DoRA" in method)
+    return stirred(pk.adapt(plain, *METHODS[method]))
 
 
 def check(rank, family, methods):
@@ -54,7 +58,7 @@ def check(rank, family, methods):
         if checkpointing:
             model.gradient_checkpointing_enable()
         options = {"fused_loss": FAMILIES[family][1] == "CAUSAL_LM"}
-        shard(pk.fuse(model, **options) if method == "fuse" else model, is_unit)
+        shard(pk.fuse(model, **options) if method in ("fuse", "fuse with DoRA") else model, is_unit)
         if method == "fuse after sharding":
             pk.fuse(model, **options)
         try:

@@ -81,9 +81,9 @@ def test_explain_opens_with_what_was_fused(target):
         "attention: not fused: the family 'granite' is unknown; see pk.register_family",
         "padding: kept, since no family is known",
     ]
-    model = pk.fuse(with_lora(use_dora=True), unpad=False)
+    model = pk.fuse(with_lora(alora_invocation_tokens=[3]), unpad=False)
     assert pk.explain(model).summary == (
-        "LoRA: not fused: there is no fused kernel for DoRA",
+        "LoRA: not fused: there is no fused kernel for ALora",
         "attention: fused in 2 of 2 layers, on cpu",
         "padding: kept, since unpad=False",
     )

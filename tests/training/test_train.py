@@ -184,7 +184,7 @@ def test_what_is_left_out_or_cut_is_counted(model_of, write, command):
     ("options", "message"),
     [
         ("--label category", "has no column 'category', only text, label"),
-        ("--method dora", "use mam, lora"),
+        ("--method vera", "use mam, lora"),
         ("--method lora:r=4", "its options, as NAME=VALUE, are"),
         ("--method lora:rank=0", "rank is 0"),
         ("--task causal", "writes no text"),

@@ -15,6 +15,7 @@ from peft_kernels import ops
 from peft_kernels.backends import choice
 from peft_kernels.models.adapters import mixed_batch
 from peft_kernels.models.adapters.registry import chosen
+from peft_kernels.models.layers import dequantise
 from peft_kernels.models.layers.blocks import is_ordinary
 from peft_kernels.models.layers.lora import LoraLayer
 from peft_kernels.models.patch import dispatch, patch_set
@@ -22,6 +23,7 @@ from peft_kernels.models.patch.patch_set import Fused, Slot
 from peft_kernels.models.spec.probe import LINEARS, shape_of
 from peft_kernels.ops import products
 from peft_kernels.ops.arguments import autocast_dtype
+from peft_kernels.ops.dora import Dora, Quantised
 
 # Takes the layer, its input, weight and bias; returns None where this pass's adapter leaves the matmul alone.
 MATMUL = Slot[Callable[[nn.Module, Tensor, Tensor, Tensor | None], Tensor | None]]("matmul")
@@ -32,6 +34,22 @@ _HOOKED, _WAS_PLAIN = Slot[bool]("adds_to_result"), Slot[bool]("was_plain", last
 def weight_of(linear: Any) -> Tensor:
     """As [out, in]."""
     return linear.weight.T if isinstance(linear, Conv1D) else linear.weight
+
+
+def dora_fault(linear: Any) -> str | None:
+    """Why DoRA cannot have the norm of this layer's weight."""
+    if hasattr(linear, "new_rows"):
+        return "has new words' rows beside it"
+    plain = type(linear.weight) in _PLAIN or torch.compiler.is_exporting()  # an export's weights are fake tensors
+    if not (plain and linear.weight.itemsize > 1) and not dequantise.bits_of(linear):
+        return f"is a {type(linear.weight).__name__} of {linear.weight.dtype}"
+    return None
+
+
+def _dora_weight(linear: Any, x: Tensor) -> Tensor | Quantised:
+    if fault := dora_fault(linear):
+        raise RuntimeError(f"DoRA needs the norm of its layer's weight, which {fault}")
+    return dequantise.source(linear, x) if dequantise.bits_of(linear) else weight_of(linear)
 
 
 @torch.compiler.assume_constant_result
@@ -74,23 +92,30 @@ class AdaptedLinear(LoraLayer, Linear):  # type: ignore[misc]  # peft names the 
         update, weight = chosen(self, "lora"), weight_of(self)
         if update is None or MATMUL.get(self) or dispatch.hook_count(update) or type(weight) not in _PLAIN:
             return None
-        return update.up.dtype if weight.device == update.up.device == x.device else None
+        return (update.up.dtype, update.magnitude is None) if weight.device == update.up.device == x.device else None
 
     def projection(self, x: Tensor) -> ops.Projection:
         return chosen(self, "lora").projection(weight_of(self), self._bias())
+
+    def dora(self, x: Tensor) -> Dora | None:
+        update = chosen(self, "lora")
+        return None if update.magnitude is None else update._dora(_dora_weight(self, x), self._bias())
 
     def unfused(self, x: Tensor, *args: object, **kwargs: object) -> Tensor:
         weight, bias, matmul = weight_of(self), self._bias(), MATMUL.get(self)
         if matmul is None or (y := matmul(self, x, weight, bias)) is None:
             if (update := chosen(self, "lora")) is not None and type(weight) in _PLAIN:
                 return update(x, weight, bias)
+            if update is not None and update.magnitude is not None:
+                return update(x, _dora_weight(self, x), bias)
             y = (products.linear if _takes(x, weight) else nn.functional.linear)(x, weight, bias)
         return _with_lora(self, x, y)
 
 
-def _with_lora(module: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-    update = chosen(module, "lora")
-    return mixed_batch.update(module, "lora", x, y) if update is None else update(x, base=y)
+def _with_lora(module: Any, x: Tensor, y: Tensor) -> Tensor:
+    if (update := chosen(module, "lora")) is None:
+        return mixed_batch.update(module, "lora", x, y)
+    return update(x, base=y) if update.magnitude is None else update(x, _dora_weight(module, x), module.bias, y)
 
 
 def _add_to_result(module: nn.Module, args: tuple[Tensor, ...], y: Tensor) -> Tensor:

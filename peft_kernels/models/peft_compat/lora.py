@@ -1,4 +1,4 @@
-"""peft's LoRA layers on the fused op.
+"""peft's LoRA layers on the fused op, with DoRA or without.
 
 A fused layer is the same object with a subclass in place of its class. peft goes on owning its state, which
 every call reads afresh, and whatever the op does not cover goes to peft's own `forward`.
@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from peft_kernels import ops
 from peft_kernels.backends import choice
 from peft_kernels.models.adapters.registry import Named
-from peft_kernels.models.layers.linear import weight_of
+from peft_kernels.models.layers import dequantise
+from peft_kernels.models.layers.linear import dora_fault, weight_of
 from peft_kernels.models.layers.lora import LoraLayer
 from peft_kernels.models.patch import dispatch
 from peft_kernels.models.patch.dispatch import has_own_forward, hook_count
@@ -22,6 +23,7 @@ from peft_kernels.models.patch.torch_compat import is_sharded
 from peft_kernels.models.spec import user_code
 from peft_kernels.models.spec.probe import LINEARS
 from peft_kernels.ops.arguments import autocast_dtype, product_dtype
+from peft_kernels.ops.dora import Dora, dora_linears
 from peft_kernels.ops.low_rank.api import kernel_limit
 
 _LAYERS = {
@@ -39,6 +41,15 @@ def active_adapters(layer: Any) -> list[str]:
     return [name for name in layer.active_adapters if name in layer.lora_A]
 
 
+def _is_dora(layer: Any, name: str) -> bool:
+    return name in layer.lora_variant and type(layer.lora_variant[name]).__name__ == "DoraLinearVariant"
+
+
+def has_dora(layer: Any) -> bool:
+    """Among its active adapters."""
+    return bool(layer.lora_variant) and any(_is_dora(layer, name) for name in layer.active_adapters)
+
+
 def _matrix_fallback(name: str, linear: Any, gathered: bool) -> str | None:
     if (hooks := hook_count(linear)) == 2 and is_sharded(linear):  # FSDP2's own pair
         return None
@@ -51,10 +62,30 @@ def _matrix_fallback(name: str, linear: Any, gathered: bool) -> str | None:
     return f"its {name} holds a {type(linear.weight).__name__}" if gathered and not _is_plain(linear.weight) else None
 
 
+def _dora_fallback(layer: Any, name: str, gathered: bool) -> str | None:
+    """The magnitude and the base layer's weight are read, and their modules are not called."""
+    magnitude, base = layer.lora_magnitude_vector[name], layer.base_layer
+    for part, module in (("magnitude", magnitude), ("base layer", base)):
+        if is_sharded(module) or dispatch.is_offloaded(module):
+            return f"DoRA reads its {part}, which is {'sharded on its own' if is_sharded(module) else 'offloaded'}"
+        if hook_count(module):
+            return dispatch.ZERO_3 if dispatch.is_partitioned(module) else f"its {part} has hooks, which have to run"
+    if (kind := type(magnitude)).__module__ != "peft.tuners.lora.dora" or kind.__name__ != "DoraLinearLayer":
+        return f"its magnitude is a {kind.__name__}"
+    if gathered and not _is_plain(magnitude.weight):
+        return f"its magnitude holds a {type(magnitude.weight).__name__}"
+    if not (is_just(base, *LINEARS) or dequantise.bits_of(base)):
+        return f"DoRA cannot read the weight of its base layer, a {type(base).__name__}"
+    return f"DoRA reads its base layer's weight, which {fault}" if gathered and (fault := dora_fault(base)) else None
+
+
 def _adapter_fallback(layer: Any, name: str, dtype: torch.dtype, gathered: bool) -> str | None:
     if name in layer.lora_variant:
-        variant = type(layer.lora_variant[name]).__name__.removesuffix("Variant").removesuffix("Linear")
-        return f"there is no fused kernel for {'DoRA' if variant == 'Dora' else variant}"
+        if not _is_dora(layer, name):
+            variant = type(layer.lora_variant[name]).__name__.removesuffix("Variant").removesuffix("Linear")
+            return f"there is no fused kernel for {variant}"
+        if reason := _dora_fallback(layer, name, gathered):
+            return reason
     down, up, dropout = layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
     if reason := _matrix_fallback("lora_A", down, gathered) or _matrix_fallback("lora_B", up, gathered):
         return reason
@@ -125,10 +156,23 @@ def _projection(layer: Any, name: str, x: Tensor, so_far: Tensor | None = None) 
     return ops.Projection(weight, bias, down, up, so_far, scale, float(rate))
 
 
+def _dora(layer: Any, name: str, x: Tensor, so_far: Tensor | None = None) -> Dora:
+    """As `_projection`. An 8-bit layer quantises its input too, so only its own call gives its result."""
+    base, dropout = layer.base_layer, layer.lora_dropout[name]
+    if (bits := dequantise.bits_of(base)) == 8 and so_far is None:
+        so_far = base(x)
+    weight = dequantise.source(base, x) if bits else weight_of(base)
+    (down, _), (up, _) = _weight_and_bias(layer.lora_A[name]), _weight_and_bias(layer.lora_B[name])
+    drops = layer.training and type(dropout) is nn.Dropout  # peft then makes a second matmul, even at a rate of 0
+    magnitude, rate = layer.lora_magnitude_vector[name].weight, dropout.p if drops and dropout.training else 0.0
+    return Dora(weight, base.bias, down, up, magnitude, so_far, float(layer.scaling[name]), float(rate), not drops)
+
+
 class FusedLora(LoraLayer):
     def _on_kernel(self: Any, x: Tensor) -> list[str]:
         """The active adapters, where the op can run them."""
-        if choice.too_small(x) and not any(dropout.training for dropout in self.lora_dropout.values()):
+        dora = has_dora(self)  # peft's own builds the whole updated weight, however small x is
+        if not dora and choice.too_small(x) and not any(dropout.training for dropout in self.lora_dropout.values()):
             return []
         if x.is_nested or x.layout != torch.strided:
             return []
@@ -139,20 +183,30 @@ class FusedLora(LoraLayer):
         names = active_adapters(self)
         if any(self.lora_A[name].weight.device != x.device for name in names):
             return []  # a device map moves x as peft calls each part
+        if dora and self.base_layer.weight.device != x.device:
+            return []
         return names if choice.prefers_op(choice.requested_backend(), x.device, dtype, size_limit(self)) else []
 
     def fusion_key(self: Any, x: Tensor) -> object:
         names = self._on_kernel(x)
-        return (names, self.in_features, self.lora_A[names[0]].weight.dtype) if len(names) == 1 else None
+        if len(names) != 1:
+            return None
+        return names, self.in_features, self.lora_A[names[0]].weight.dtype, names[0] in self.lora_variant
 
     def projection(self, x: Tensor) -> ops.Projection:
         return _projection(self, active_adapters(self)[0], x)
+
+    def dora(self, x: Tensor) -> Dora | None:
+        return _dora(self, active_adapters(self)[0], x) if has_dora(self) else None
 
     def unfused(self: Any, x: Tensor, *args: object, **kwargs: object) -> Tensor:
         """With several adapters, each is a call of the op."""
         result = None
         for name in () if args or kwargs or len(self.lora_A) < 2 else self._on_kernel(x):
-            [result] = ops.lora_linears(x, [_projection(self, name, x, result)])
+            if name in self.lora_variant:
+                [result] = dora_linears(x, [_dora(self, name, x, result)])
+            else:
+                [result] = ops.lora_linears(x, [_projection(self, name, x, result)])
         return super().unfused(x, *args, **kwargs) if result is None else result
 
 

@@ -1,15 +1,16 @@
-"""LoRA, on single matrices. `layers/linear.py` runs it."""
+"""LoRA and DoRA, on single matrices. `layers/linear.py` runs it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from torch import nn
 
-from peft_kernels.methods import Delta
-from peft_kernels.models.layers import linear
+from peft_kernels.methods import Delta, HyperGrid, Primitive
+from peft_kernels.models.adapters.registry import running
+from peft_kernels.models.layers import dequantise, linear
 from peft_kernels.models.spec.model_spec import ModelSpec
 from peft_kernels.models.spec.probe import LINEARS, shape_of
-from peft_kernels.models.tuners.base import Site, Tuner, hosts, places
+from peft_kernels.models.tuners.base import Addition, Site, Tuner, hosts, places, tuner_of
 from peft_kernels.nn import LoRAUpdate
 
 
@@ -39,15 +40,31 @@ class LoraTuner(Tuner[Delta]):
             raise ValueError(
                 f"{method} needs an attention's projections, which this family's description does not name"
             )
-        options = {name: getattr(method, name) for name in ("rank", "scale", "dropout", "init")}
+        options = {name: getattr(method, name) for name in ("rank", "scale", "dropout", "init", "dora")}
         for matrix in dict.fromkeys(matrices):
             if not isinstance(matrix, LINEARS):
                 raise ValueError(f"{method} needs a linear layer, but {spec.paths[matrix]} is a {type(matrix)}")
             yield Site(matrix, "lora", partial(LoRAUpdate, *reversed(shape_of(matrix)), **options))
 
+    def check(self, spec: ModelSpec, method: Delta, others: Sequence[Primitive]) -> None:
+        if not method.dora:
+            return
+        grids = (other for other in others if isinstance(other, HyperGrid))
+        gated = {site.host for grid in grids for site in tuner_of(grid).sites(spec, grid)}
+        for matrix in (site.host for site in self.sites(spec, method)):
+            faults = {"is on the meta device or offloaded": matrix.weight.is_meta, "HyperGrid gates": matrix in gated}
+            if fault := next(filter(faults.get, faults), None) or linear.dora_fault(matrix):
+                raise ValueError(f"{method} needs the norm of the weight of {spec.paths[matrix]}, which {fault}")
+
+    def start(self, spec: ModelSpec, method: Delta, additions: Sequence[Addition]) -> None:
+        for (host, *_), update, _ in additions if method.dora else ():
+            update.reset_magnitude(dequantise.dequantised(host) if dequantise.bits_of(host) else linear.weight_of(host))
+
     def patch(self, spec: ModelSpec) -> None:
         for host in hosts(spec, "lora"):
             linear.adapt_layer(host)
+            if any(method.dora for method, _ in running(host, "lora")):
+                dequantise.keep_layout(host)
 
     def mixes(self, method: Delta) -> bool:
-        return True
+        return not method.dora

@@ -97,6 +97,17 @@ def lora_linears(
         >>> torch.equal(q, v)
         False
     """
+    return seeded_lora_linears(x, projections, None, route, backend)
+
+
+def seeded_lora_linears(
+    x: Tensor,
+    projections: Sequence[Projection],
+    seed: Tensor | None,
+    route: str | None = None,
+    backend: str | None = None,
+) -> list[Tensor]:
+    """For a caller that needs the same dropout mask elsewhere. Without a seed, one is drawn."""
     x = operand("x", x)
     rows = as_rows("x", x)
     if not 1 <= len(projections) <= MAX_PROJECTIONS:
@@ -117,8 +128,8 @@ def lora_linears(
         chosen = tuning.route(x.device, route_key(rows, rank))
     single = "lora_linear by the single route", name, x.device, x.dtype, route is not None, "the vendor route"
     route = "single" if chosen == "single" and choice.is_trusted(*single, variant) else "vendor"
-    draws = any(p.dropout for p in projections) and not choice.falls_back(name, requested, x.dtype)
-    seed = rng.draw_seed(x.device) if draws else None
+    if seed is None and any(p.dropout for p in projections) and not choice.falls_back(name, requested, x.dtype):
+        seed = rng.draw_seed(x.device)
     call = Call(rows, projections, seed, route)
     outs = reference.lora_linears(call) if name == "reference" else library.lora_linears(call, name)
     return [out.view(*x.shape[:-1], out.shape[1]) for out in outs]
