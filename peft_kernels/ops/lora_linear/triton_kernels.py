@@ -1,6 +1,6 @@
 """The Triton LoRA kernels, split at the rank-r tensor. Names are as in `low_rank/triton_blocks.py`.
 
-Each kernel serves all projections of an input. It takes their tensors in tuples, a `Side` or an `Up` for each, and
+Each kernel serves all projections of an input. It takes their tensors in tuples, their `Sides` or `Ups`, and
 the `Spec` of the one with the largest rank. `down` and `up` are dense.
 """
 
@@ -16,16 +16,16 @@ from peft_kernels.ops.low_rank.triton_parts import load_sum
 from peft_kernels.ops.low_rank.triton_terms import dot, terms, transposed
 
 
-class Side(NamedTuple):
-    """The compile-time description of a projection, as x sees it."""
+class Sides(NamedTuple):
+    """The compile-time description of the projections, as x sees them. Each field has a value for each."""
 
-    R: int
-    RW: int
-    STREAM: int
-    DROPOUT: bool
-    START: int  # its first column in the rank-r activations, or in their gradient
-    PARTS: int = 1  # of that gradient
-    D_DOWN: int = -1  # the first column of its parts of down's gradient, if that is wanted
+    R: tuple[int, ...]
+    RW: tuple[int, ...]
+    STREAM: tuple[int, ...]
+    DROPOUT: tuple[bool, ...]
+    START: tuple[int, ...]  # the first column in the rank-r activations, or in their gradient
+    PARTS: tuple[int, ...]  # of that gradient
+    D_DOWN: tuple[int, ...]  # the first column of the parts of down's gradient, or -1 if nobody asked
 
 
 class Product(NamedTuple):
@@ -37,11 +37,12 @@ class Product(NamedTuple):
 
 @triton.jit
 def _kept(
-    b_value: tl.tensor, row: tl.tensor, col: tl.tensor, p_seed: tl.tensor, half_threshold: tl.tensor, P: tl.constexpr
-) -> tl.tensor:
-    if P.DROPOUT:
+    b_value: tl.tensor, row: tl.tensor, col: tl.tensor, p_seed: tl.tensor, half_thresholds: tl.tuple,
+    SIDES: tl.constexpr, i: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    if SIDES.DROPOUT[i]:
         o_row, o_col = row + tl.arange(0, b_value.shape[0])[:, None], col + tl.arange(0, b_value.shape[1])[None, :]
-        m_keep = keep_mask(open_stream(p_seed, P.STREAM, half_threshold, True), o_row, o_col)
+        m_keep = keep_mask(open_stream(p_seed, SIDES.STREAM[i], half_thresholds[i], True), o_row, o_col)
         b_value = tl.where(m_keep, b_value, tl.full(b_value.shape, 0, tl.float32).to(b_value.dtype))
     return b_value
 
@@ -71,13 +72,13 @@ def lora_down(
         b_x = load(x, row, k, M, S.IN, S.BM, S.BK)
         new = ()
         for i in tl.static_range(len(downs)):
-            down = terms(load(Matrix(downs[i], S.IN), r, k, SIDES[i].R, S.IN, S.BR, S.BK), DTYPE, S.TERMS)
-            kept = terms(_kept(b_x, row, k, p_seed, half_thresholds[i], SIDES[i]), DTYPE, S.TERMS)
-            new = new + (wait_for(dot(kept, transposed(down), sums[i], S.TERMS, S.PRECISION)),)
+            down = terms(load(Matrix(downs[i], S.IN), r, k, SIDES.R[i], S.IN, S.BR, S.BK), DTYPE, S.TERMS)
+            kept = terms(_kept(b_x, row, k, p_seed, half_thresholds, SIDES, i), DTYPE, S.TERMS)
+            new = new + (wait_for(dot(kept, transposed(down), sums[i], S.TERMS, S)),)
         sums = new
     for i in tl.static_range(len(downs)):
-        if r < SIDES[i].RW:
-            store(columns(hidden, SIDES[i].START), row, r, M, SIDES[i].RW, sums[i] * factors[i])
+        if r < SIDES.RW[i]:
+            store(columns(hidden, SIDES.START[i]), row, r, M, SIDES.RW[i], sums[i] * factors[i])
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -89,17 +90,17 @@ def lora_up(
     """A tile of one update, in whose sums the layer's own product goes on. THIN steps along the rank."""
     row, band = _corner(M, BANDS, S)
     for i in tl.static_range(len(ups)):
-        if (band >= UPS[i].FIRST) & (band < UPS[i].FIRST + UPS[i].SPANS):
-            col = (band - UPS[i].FIRST) * S.BN
+        if (band >= UPS.FIRST[i]) & (band < UPS.FIRST[i] + UPS.SPANS[i]):
+            col = (band - UPS.FIRST[i]) * S.BN
             b_y = scales[i] * product(
-                columns(hidden, UPS[i].HIDDEN), Matrix(ups[i], UPS[i].RW), row, col, M, UPS[i].OUT, UPS[i].RW,
+                columns(hidden, UPS.HIDDEN[i]), Matrix(ups[i], UPS.RW[i]), row, col, M, UPS.OUT[i], UPS.RW[i],
                 S.BN, THIN, True,
             )  # fmt: skip
             if own is not None:
-                b_y = accumulate(b_y, own.left, own.weight, row, col, M, UPS[i].OUT, S.IN, S, not TRANSPOSED)
+                b_y = accumulate(b_y, own.left, own.weight, row, col, M, UPS.OUT[i], S.IN, S, not TRANSPOSED)
             if bases[i] is not None:
-                b_y += load(bases[i], row, col, M, UPS[i].OUT, S.BM, S.BN).to(tl.float32)
-            store(outs[i], row, col, M, UPS[i].OUT, add_bias(b_y, biases[i], col, UPS[i].OUT))
+                b_y += load(bases[i], row, col, M, UPS.OUT[i], S.BM, S.BN).to(tl.float32)
+            store(outs[i], row, col, M, UPS.OUT[i], add_bias(b_y, biases[i], col, UPS.OUT[i]))
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -118,32 +119,32 @@ def lora_down_grad(
     for i in tl.static_range(len(factors)):
         sums = sums + (tl.full([S.BN, S.BR], 0, tl.float32),)
         if d_x is not None:
-            b_down = load(Matrix(downs[i], S.IN), 0, col, SIDES[i].R, S.IN, S.BR, S.BN)
+            b_down = load(Matrix(downs[i], S.IN), 0, col, SIDES.R[i], S.IN, S.BR, S.BN)
             weights = weights + (terms(b_down, DTYPE, DX_TERMS),)
     for row in range(slot * S.BM, M, tl.num_programs(1) * S.BM):
         b_x = load(x, row, col, M, S.IN, S.BM, S.BN)
         b_dx = tl.full([S.BM, S.BN], 0, tl.float32)
         new = ()
         for i in tl.static_range(len(factors)):
-            own, rows = columns(d_hidden, SIDES[i].START), tl.where(r < SIDES[i].RW, M, 0)
-            d_h = terms(load_sum(own, row, r, rows, SIDES[i].RW, SIDES[i].PARTS, S.BM, S.BR), DTYPE, S.TERMS)
+            own, rows = columns(d_hidden, SIDES.START[i]), tl.where(r < SIDES.RW[i], M, 0)
+            d_h = terms(load_sum(own, row, r, rows, SIDES.RW[i], SIDES.PARTS[i], S.BM, S.BR), DTYPE, S.TERMS)
             b_sum = sums[i]
-            if SIDES[i].D_DOWN >= 0:
-                kept = terms(_kept(b_x, row, col, p_seed, half_thresholds[i], SIDES[i]), DTYPE, S.TERMS)
-                b_sum = wait_for(dot(transposed(kept), d_h, b_sum, S.TERMS, S.PRECISION))
+            if SIDES.D_DOWN[i] >= 0:
+                kept = terms(_kept(b_x, row, col, p_seed, half_thresholds, SIDES, i), DTYPE, S.TERMS)
+                b_sum = wait_for(dot(transposed(kept), d_h, b_sum, S.TERMS, S))
             new = new + (b_sum,)
             if d_x is not None:
-                b_part = dot(d_h, weights[i], tl.full([S.BM, S.BN], 0, tl.float32), DX_TERMS, S.PRECISION)
-                b_dx += _kept(b_part, row, col, p_seed, half_thresholds[i], SIDES[i]) * factors[i]
+                b_part = dot(d_h, weights[i], tl.full([S.BM, S.BN], 0, tl.float32), DX_TERMS, S)
+                b_dx += _kept(b_part, row, col, p_seed, half_thresholds, SIDES, i) * factors[i]
         sums = new
         if addend is not None:
             b_dx += load(addend, row, col, M, S.IN, S.BM, S.BN).to(tl.float32)
         if d_x is not None:
             store(d_x, row, col, M, S.IN, b_dx)
     for i in tl.static_range(len(factors)):
-        if SIDES[i].D_DOWN >= 0:
-            part = Matrix(p_parts + slot.to(tl.int64) * WIDTH + SIDES[i].D_DOWN, S.IN)
-            store(part, r, col, SIDES[i].R, S.IN, tl.trans(sums[i]))
+        if SIDES.D_DOWN[i] >= 0:
+            part = Matrix(p_parts + slot.to(tl.int64) * WIDTH + SIDES.D_DOWN[i], S.IN)
+            store(part, r, col, SIDES.R[i], S.IN, tl.trans(sums[i]))
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -158,14 +159,14 @@ def lora_input_grad(
     col = band * S.BN
     b_dx = tl.full([S.BM, S.BN], 0, tl.float32)
     for i in tl.static_range(len(downs)):
-        own, b_part = columns(d_hidden, SIDES[i].START), tl.full([S.BM, S.BN], 0, tl.float32)
-        for r in range(0, SIDES[i].R, THIN.BK):
-            d_h = terms(load_sum(own, row, r, M, SIDES[i].RW, SIDES[i].PARTS, S.BM, THIN.BK), DTYPE, THIN.TERMS)
-            down = terms(load(Matrix(downs[i], S.IN), r, col, SIDES[i].R, S.IN, THIN.BK, S.BN), DTYPE, THIN.TERMS)
-            b_part = dot(d_h, down, b_part, THIN.TERMS, S.PRECISION)
+        own, b_part = columns(d_hidden, SIDES.START[i]), tl.full([S.BM, S.BN], 0, tl.float32)
+        for r in range(0, SIDES.R[i], THIN.BK):
+            d_h = terms(load_sum(own, row, r, M, SIDES.RW[i], SIDES.PARTS[i], S.BM, THIN.BK), DTYPE, THIN.TERMS)
+            down = terms(load(Matrix(downs[i], S.IN), r, col, SIDES.R[i], S.IN, THIN.BK, S.BN), DTYPE, THIN.TERMS)
+            b_part = dot(d_h, down, b_part, THIN.TERMS, S)
             if d_hidden.ptr.dtype != d_x.ptr.dtype:
                 b_part = wait_for(b_part)
-        b_dx += _kept(b_part, row, col, p_seed, half_thresholds[i], SIDES[i]) * factors[i]
+        b_dx += _kept(b_part, row, col, p_seed, half_thresholds, SIDES, i) * factors[i]
     for i in tl.static_range(len(products)):
         b_dx = accumulate(b_dx, products[i].left, products[i].weight, row, col, M, S.IN, OUTS[i], S, TRANSPOSED[i])
     if addend is not None:

@@ -2,14 +2,15 @@
 
 import functools
 import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from peft_kernels.backends import rng
 from peft_kernels.backends.tiles import Tile
 from peft_kernels.backends.triton_runtime import block, cdiv
-from peft_kernels.ops.lora_linear.triton_kernels import Side
+from peft_kernels.ops.lora_linear.triton_kernels import Sides
 from peft_kernels.ops.low_rank.triton_blocks import Spec
-from peft_kernels.ops.low_rank.triton_parts import Up
+from peft_kernels.ops.low_rank.triton_parts import Ups
 from peft_kernels.ops.low_rank.triton_parts_launch import NARROW_RANK, padded, rank_block
 from peft_kernels.ops.low_rank.triton_terms import ROUNDED
 
@@ -47,8 +48,10 @@ class Layer:
         terms = min(self.terms, ROUNDED) if rounded else self.terms
         return self.spec(tile._replace(depth=min(block(self.rank), tile.depth)), 0, terms)
 
-    def side(self, index: int, *place: int) -> Side:
-        return Side(self.ranks[index], padded(self.ranks[index]), index, self.dropouts[index] > 0, *place)
+    def sides(self, places: Sequence[tuple[int, int, int, int]]) -> Sides:
+        """From each projection's index and last three fields."""
+        each = [(self.ranks[i], padded(self.ranks[i]), i, self.dropouts[i] > 0, *place) for i, *place in places]
+        return Sides._make(tuple(one[field] for one in each) for field in range(len(Sides._fields)))
 
 
 layer = _cached(Layer)
@@ -63,7 +66,7 @@ class Plan(NamedTuple):
 
 @_cached
 def down(layer: Layer, tile: Tile) -> Plan:
-    sides = tuple(layer.side(index, first) for index, first in enumerate(layer.starts[:-1]))
+    sides = layer.sides([(index, first, 1, -1) for index, first in enumerate(layer.starts[:-1])])
     numbers = tuple(map(rng.half_threshold, layer.dropouts)), tuple(1 / (1 - rate) for rate in layer.dropouts)
     constants = {"S": layer.spec(tile, layer.width, layer.terms), "SIDES": sides, **tile.options}
     return Plan(cdiv(layer.rank, NARROW_RANK), numbers, constants)
@@ -72,14 +75,14 @@ def down(layer: Layer, tile: Tile) -> Plan:
 @_cached
 def up(layer: Layer, chosen: range, rounded: bool, transposed: bool | None, tile: Tile) -> Plan:
     """`transposed` is None without a product with x. Layers that differ in x's width alone then share their code."""
-    ups, bands = [], 0
+    each, bands = [], 0
     for i in chosen:
-        out, rank = layer.outs[i], layer.ranks[i]
-        ups.append(Up(out, rank, padded(rank), layer.starts[i], bands, cdiv(out, tile.cols), tile.cols))
-        bands += ups[-1].SPANS
+        out, rank, count = layer.outs[i], layer.ranks[i], cdiv(layer.outs[i], tile.cols)
+        each.append((out, rank, padded(rank), layer.starts[i], bands, count))
+        bands += count
     constants = {
         "S": layer.spec(tile, 0 if transposed is None else layer.width, 1), "THIN": layer.thin(tile, rounded),
-        "UPS": tuple(ups), "BANDS": bands, "TRANSPOSED": bool(transposed), **tile.options,
+        "UPS": Ups(*zip(*each, strict=True)), "BANDS": bands, "TRANSPOSED": bool(transposed), **tile.options,
     }  # fmt: skip
     return Plan(bands, (tuple(layer.scales[i] for i in chosen),), constants)
 
@@ -91,18 +94,18 @@ def _numbers(layer: Layer, through: tuple[Through, ...]) -> tuple[tuple[float, .
 
 @_cached
 def down_grad(layer: Layer, through: tuple[Through, ...], tile: Tile) -> Plan:
-    sides, ends = [], [0]
+    places, ends = [], [0]
     for index, learns, place in through:
-        sides.append(layer.side(index, *place, ends[-1] if learns else -1))
+        places.append((index, *place, ends[-1] if learns else -1))
         ends += [ends[-1] + layer.ranks[index] * layer.width] * learns
     spec = layer.spec(tile, layer.width, layer.terms)
-    constants = {"S": spec, "SIDES": tuple(sides), "WIDTH": ends[-1], **tile.options}
+    constants = {"S": spec, "SIDES": layer.sides(places), "WIDTH": ends[-1], **tile.options}
     across = cdiv(layer.width, tile.cols) * cdiv(layer.rank, NARROW_RANK)
     return Plan(across, _numbers(layer, through), constants, tuple(ends[1:]))
 
 
 @_cached
 def input_grad(layer: Layer, through: tuple[Through, ...], tile: Tile) -> Plan:
-    sides = tuple(layer.side(index, *place) for index, _, place in through)
+    sides = layer.sides([(index, *place, -1) for index, _, place in through])
     constants = {"S": layer.spec(tile, layer.width, 1), "THIN": layer.thin(tile, True), "SIDES": sides, **tile.options}
     return Plan(cdiv(layer.width, tile.cols), _numbers(layer, through), constants)

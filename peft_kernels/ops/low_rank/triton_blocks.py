@@ -95,7 +95,7 @@ def accumulate(
             right = transposed(terms(load(w, col, k, N, K, BN, S.BK), DTYPE, S.TERMS))
         else:
             right = terms(load(w, k, col, K, N, S.BK, BN), DTYPE, S.TERMS)
-        b_acc = dot(left, right, b_acc, S.TERMS, S.PRECISION)
+        b_acc = dot(left, right, b_acc, S.TERMS, S)
         if a.ptr.dtype != w.ptr.dtype:
             b_acc = wait_for(b_acc)
     return b_acc

@@ -17,19 +17,19 @@ from peft_kernels.ops.low_rank.triton_terms import dot, terms, transposed
 MAX_PARTS = tl.constexpr(8)
 
 
-class Up(NamedTuple):
-    """The compile-time description of one `up`. A gradient that nobody asked for starts at -1."""
+class Ups(NamedTuple):
+    """The compile-time description of the projections' `up`. Each field has a value for each."""
 
-    OUT: int
-    R: int
-    RW: int
-    HIDDEN: int  # its first column in hidden
-    FIRST: int  # its first span of columns, counted over all projections
-    SPANS: int  # each leaves one part of hidden's gradient
-    SPAN: int  # columns in each
-    D_HIDDEN: int = -1  # the first column of its parts of each gradient
-    D_UP: int = -1
-    D_BIAS: int = -1
+    OUT: tuple[int, ...]
+    R: tuple[int, ...]
+    RW: tuple[int, ...]
+    HIDDEN: tuple[int, ...]  # the first column in hidden
+    FIRST: tuple[int, ...]  # the first span of columns, counted over all projections
+    SPANS: tuple[int, ...]  # each leaves one part of hidden's gradient
+    SPAN: tuple[int, ...] = ()  # columns in each
+    D_HIDDEN: tuple[int, ...] = ()  # the first column of each gradient's parts, or -1 if nobody asked
+    D_UP: tuple[int, ...] = ()
+    D_BIAS: tuple[int, ...] = ()
 
 
 @triton.jit
@@ -51,39 +51,39 @@ def load_sum(
 @triton.jit
 def _span_grads(
     d_out: Matrix, p_up: tl.tensor, hidden: Matrix, M: tl.tensor, d_hidden: Matrix, p_parts: tl.tensor,
-    span: tl.tensor, r: tl.tensor, S: tl.constexpr, U: tl.constexpr,
+    span: tl.tensor, r: tl.tensor, S: tl.constexpr, U: tl.constexpr, i: tl.constexpr,
 ) -> None:  # fmt: skip
     DTYPE: tl.constexpr = hidden.ptr.dtype.element_ty
     BIAS_TERMS: tl.constexpr = 1 if d_out.ptr.dtype == hidden.ptr.dtype else 3
-    first = span * U.SPAN
-    for col in range(first, tl.minimum(first + U.SPAN, U.OUT), S.BN):
-        if U.D_HIDDEN >= 0:
-            up = terms(load(Matrix(p_up, U.RW), col, r, U.OUT, U.RW, S.BN, S.BR), DTYPE, S.TERMS)
+    first = span * U.SPAN[i]
+    for col in range(first, tl.minimum(first + U.SPAN[i], U.OUT[i]), S.BN):
+        if U.D_HIDDEN[i] >= 0:
+            up = terms(load(Matrix(p_up, U.RW[i]), col, r, U.OUT[i], U.RW[i], S.BN, S.BR), DTYPE, S.TERMS)
         b_d_up = tl.full([S.BN, S.BR], 0, tl.float32)
         b_d_bias = tl.full([S.BN, 16], 0, tl.float32)
         for row in range(tl.program_id(1) * S.BM, M, tl.num_programs(1) * S.BM):
-            b_dy = load(d_out, row, col, M, U.OUT, S.BM, S.BN)
+            b_dy = load(d_out, row, col, M, U.OUT[i], S.BM, S.BN)
             d_y = terms(b_dy, DTYPE, S.TERMS)
-            if U.D_HIDDEN >= 0:
-                part = columns(d_hidden, U.D_HIDDEN + span * U.RW)
+            if U.D_HIDDEN[i] >= 0:
+                part = columns(d_hidden, U.D_HIDDEN[i] + span * U.RW[i])
                 b_dh = tl.full([S.BM, S.BR], 0, tl.float32)
-                if U.SPAN > S.BN:  # this program stored the sum over its earlier bands
-                    b_dh = load(part, row, r, tl.where(col > first, M, 0), U.RW, S.BM, S.BR)
-                store(part, row, r, M, U.RW, dot(d_y, up, b_dh, S.TERMS, S.PRECISION))
-            if U.D_UP >= 0:
-                h = terms(load(columns(hidden, U.HIDDEN), row, r, M, U.RW, S.BM, S.BR), DTYPE, S.TERMS)
-                b_d_up = dot(transposed(d_y), h, b_d_up, S.TERMS, S.PRECISION)
-            if U.D_BIAS >= 0:  # a product with ones: the tensor cores are idle, and need no shuffles
+                if U.SPAN[i] > S.BN:  # this program stored the sum over its earlier bands
+                    b_dh = load(part, row, r, tl.where(col > first, M, 0), U.RW[i], S.BM, S.BR)
+                store(part, row, r, M, U.RW[i], dot(d_y, up, b_dh, S.TERMS, S))
+            if U.D_UP[i] >= 0:
+                h = terms(load(columns(hidden, U.HIDDEN[i]), row, r, M, U.RW[i], S.BM, S.BR), DTYPE, S.TERMS)
+                b_d_up = dot(transposed(d_y), h, b_d_up, S.TERMS, S)
+            if U.D_BIAS[i] >= 0:  # a product with ones: the tensor cores are idle, and need no shuffles
                 whole = transposed(terms(b_dy, DTYPE, BIAS_TERMS))
                 b_ones = tl.full([S.BM, 16], 1, tl.float32).to(whole[0].dtype)
-                b_d_bias = dot(whole, (b_ones,), b_d_bias, BIAS_TERMS, S.PRECISION)
+                b_d_bias = dot(whole, (b_ones,), b_d_bias, BIAS_TERMS, S)
             if S.TERMS == 1 and BIAS_TERMS > 1:
                 b_d_up = wait_for(b_d_up)
-        if U.D_UP >= 0:
-            store(Matrix(p_parts + U.D_UP, U.R), col, r, U.OUT, U.R, b_d_up)
-        if U.D_BIAS >= 0:
-            store(Matrix(p_parts + U.D_BIAS, 1), col, 0, tl.where(r == 0, U.OUT, 0), 1, b_d_bias)
-        if U.SPAN > S.BN:
+        if U.D_UP[i] >= 0:
+            store(Matrix(p_parts + U.D_UP[i], U.R[i]), col, r, U.OUT[i], U.R[i], b_d_up)
+        if U.D_BIAS[i] >= 0:
+            store(Matrix(p_parts + U.D_BIAS[i], 1), col, 0, tl.where(r == 0, U.OUT[i], 0), 1, b_d_bias)
+        if U.SPAN[i] > S.BN:
             tl.debug_barrier()  # another thread may load what this one stored
 
 
@@ -99,8 +99,8 @@ def low_rank_up_grad(
     if p_parts is not None:
         p_parts += tl.program_id(1).to(tl.int64) * WIDTH
     for i in tl.static_range(len(d_outs)):
-        if (span >= UPS[i].FIRST) & (span < UPS[i].FIRST + UPS[i].SPANS) & (r < UPS[i].R):
-            _span_grads(d_outs[i], ups[i], hidden, M, d_hidden, p_parts, span - UPS[i].FIRST, r, S, UPS[i])
+        if (span >= UPS.FIRST[i]) & (span < UPS.FIRST[i] + UPS.SPANS[i]) & (r < UPS.R[i]):
+            _span_grads(d_outs[i], ups[i], hidden, M, d_hidden, p_parts, span - UPS.FIRST[i], r, S, UPS, i)
 
 
 class Sums(NamedTuple):

@@ -10,7 +10,7 @@ from peft_kernels.backends.compiling import start
 from peft_kernels.backends.tiles import Tile
 from peft_kernels.backends.triton_runtime import block, cdiv, launch, processors
 from peft_kernels.ops.low_rank.triton_blocks import Matrix, Spec
-from peft_kernels.ops.low_rank.triton_parts import MAX_PARTS, Sums, Up, low_rank_sum_parts, low_rank_up_grad
+from peft_kernels.ops.low_rank.triton_parts import MAX_PARTS, Sums, Ups, low_rank_sum_parts, low_rank_up_grad
 
 NARROW_RANK = 64  # the largest rank that stays in registers
 PROGRAMS_PER_PROCESSOR = 3
@@ -50,18 +50,19 @@ class _Plan(NamedTuple):
 def _plan(wanted: tuple[Wanted, ...], terms: int, precision: str, tile: Tile) -> _Plan:
     widest, rank = (max(one[axis] for one in wanted) for axis in (0, 1))
     most = max(min(MAX_PARTS.value, MAX_PART_COLUMNS // padded(rank)), 1)
-    ups, spans, width, ends = [], 0, 0, [0]
+    each, spans, width, ends = [], 0, 0, [0]
     for out, r, first, *wants in wanted:
         span = tile.cols * min(cdiv(widest, most * tile.cols), cdiv(out, tile.cols))
         count, starts = cdiv(out, span), [width if wants[0] else -1]
         for size, want in zip((out * r, out), wants[1:], strict=True):
             starts.append(ends[-1] if want else -1)
             ends += [ends[-1] + size] * want
-        ups.append(Up(out, r, padded(r), first, spans, count, span, *starts))
+        each.append((out, r, padded(r), first, spans, count, span, *starts))
         spans, width = spans + count, width + wants[0] * count * padded(r)
     spec = Spec(R=rank, BR=rank_block(rank), BM=tile.rows, BN=tile.cols, PRECISION=precision, TERMS=terms)
-    constants = {"S": spec, "UPS": tuple(ups), "WIDTH": ends[-1], **tile.options}
-    places = tuple((up.D_HIDDEN, up.SPANS) for up in ups)
+    ups = Ups(*zip(*each, strict=True))
+    constants = {"S": spec, "UPS": ups, "WIDTH": ends[-1], **tile.options}
+    places = tuple(zip(ups.D_HIDDEN, ups.SPANS, strict=True))
     return _Plan(spans * cdiv(rank, NARROW_RANK), width, places, tuple(ends[1:]), constants)
 
 

@@ -36,10 +36,10 @@ def transposed(blocks: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def dot(a: tl.tuple, b: tl.tuple, b_acc: tl.tensor, COUNT: tl.constexpr, PRECISION: tl.constexpr) -> tl.tensor:
+def dot(a: tl.tuple, b: tl.tuple, b_acc: tl.tensor, COUNT: tl.constexpr, S: tl.constexpr) -> tl.tensor:
     """`b_acc` plus the product of two operands' terms, short of the pairs that are smaller than a last term."""
     if COUNT == 1:
-        b_acc = tl.dot(a[0], b[0], b_acc, input_precision=PRECISION)
+        b_acc = tl.dot(a[0], b[0], b_acc, input_precision=S.PRECISION)
     else:
         # Tensor cores truncate as they add. So the small pairs come first, and a long sum is kept outside them.
         b_step = tl.full(b_acc.shape, 0, tl.float32)
