@@ -118,6 +118,24 @@ Rope rope_from(Reader& r, const py::tuple& items) {
   return a;
 }
 
+CrossEntropy cross_entropy_from(Reader& r, const py::tuple& items) {
+  CrossEntropy a;
+  r.read(items, a.labels, a.rows, a.classes, a.smoothing, a.softcap);
+  return a;
+}
+
+Chunk chunk_from(Reader& r, const py::tuple& items) {
+  Chunk c;
+  r.read(items, output(c.logits), c.count, c.first);
+  return c;
+}
+
+Running running_from(Reader& r, const py::tuple& items) {
+  Running state;
+  r.read(items, state.stats, output(state.mean, state.width), state.part);
+  return state;
+}
+
 Gathered gathered_from(Reader& r, const py::tuple& items) {
   Gathered a;
   r.read(items, a.ids, a.table, a.sequences, a.length, a.adapters, a.hidden_width, a.dropout);
@@ -241,6 +259,22 @@ PYBIND11_MODULE(_C, m) {
     QueryKey d_out, grads;
     r.read(rest, d_out.q, d_out.k, output(grads.q), output(grads.k));
     r.run(set.rope_backward, rope_from(r, call), d_out, grads);
+  });
+  def("cross_entropy_forward", [](Reader& r, Set set, Items call, Items chunk, Items running, Items rest) {
+    Tensor slopes;
+    r.read(rest, output(slopes));
+    r.run(set.cross_entropy_forward, cross_entropy_from(r, call), chunk_from(r, chunk), running_from(r, running),
+          slopes);
+  });
+  def("cross_entropy_finish", [](Reader& r, Set set, Items call, Items running, Items rest) {
+    LossOutput o;
+    r.read(rest, o.weight, o.spread, o.losses, o.lse);
+    r.run(set.cross_entropy_finish, cross_entropy_from(r, call), running_from(r, running), o);
+  });
+  def("cross_entropy_backward", [](Reader& r, Set set, Items call, Items chunk, Items rest) {
+    const float *lse, *d_losses;
+    r.read(rest, lse, d_losses);
+    r.run(set.cross_entropy_backward, cross_entropy_from(r, call), chunk_from(r, chunk), lse, d_losses);
   });
   def("gathered_through", [](Reader& r, Set set, Items call, Items pass) {
     GatheredPass p;

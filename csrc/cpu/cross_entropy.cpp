@@ -77,7 +77,7 @@ void cross_entropy_forward(const CrossEntropy& a, const Chunk& c, const Running&
         const Vec slope = slope_at(load(z + j), a.softcap);
         store(z + j, slope), store(p + j, load(p + j) * slope);
       }
-      if (slopes.data) store_rows({z, 0}, 1, n, rows_of(slopes).from(i));
+      if (slopes.data) store_rows({z, 0}, 1, n, rows_of(slopes).from(i), 1 / LIFT);
       store_rows({p, 0}, 1, n, rows_of(c.logits).from(i), LIFT * inverse);
       c.first ? fetch_mean(r, i, z, earlier * inverse) : fill_zero({z, 0}, 1, r.width);
       store_rows({z, 0}, 1, r.width, rows_of(r.mean).from(i));

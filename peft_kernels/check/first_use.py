@@ -26,7 +26,7 @@ _CASES: dict[str, tuple[Problem, ...]] = {
     "activate": (Activate("", width=320, dropout=0.1),),
     "add_norm": (AddNorm("", width=320, dropout=0.1),),
     "rope": (Rope("", norm=True),),
-    "linear_cross_entropy": (Loss("", classes=320, smoothing=0.1),),
+    "linear_cross_entropy": (Loss("", rows=4, width=48, classes=33_000, smoothing=0.1),),  # several chunks
 }
 _DECODING: dict[str, Problem] = {
     "prefix_attention": replace(_ATTENTION, queries=1, keys=70),

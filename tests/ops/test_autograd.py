@@ -27,6 +27,7 @@ ACTIVATE = Activate("", rows=20, width=32, dropout=0.2)
 NORM = AddNorm("", rows=20, width=32, dropout=0.2)
 GATHERED = Gathered("", length=7, width=32, out=24, dropout=0.2)
 ROPE = Rope("", length=7, size=16, norm=True)
+LOSS = Loss("", rows=7, smoothing=0.1)
 PROBLEMS = [
     ATTENTION,
     replace(ATTENTION, name="ungated", gated=False),
@@ -42,7 +43,7 @@ def leaves_of(inputs):
     return [tensor for tensor in inputs.values() if tensor.requires_grad]
 
 
-@pytest.mark.parametrize("problem", [*PROBLEMS, ACTIVATE, NORM, GATHERED, ROPE], ids=name_of)
+@pytest.mark.parametrize("problem", [*PROBLEMS, ACTIVATE, NORM, GATHERED, ROPE, LOSS], ids=name_of)
 def test_inputs_and_incoming_gradients_are_not_written(target, problem):
     inputs = problem.inputs(target.device, torch.float32)
     before = {name: tensor.clone() for name, tensor in inputs.items()}
@@ -269,7 +270,7 @@ def test_opcheck_of_the_other_ops(target):
     )
     torch.library.opcheck(ops.gathered_low_rank.default, arguments)
     x, weight, bias, labels = Loss("").inputs(target.device, torch.float32).values()
-    torch.library.opcheck(ops.linear_cross_entropy.default, (x, weight, bias, labels, 0.1, 4.0, True))
+    torch.library.opcheck(ops.linear_cross_entropy.default, (x, weight, bias, labels, 0.1, 4.0, True, target.backend))
     torch.library.opcheck(ops.linear.default, tuple(t.detach().cpu().requires_grad_() for t in (x, weight, bias)))
 
 
@@ -326,6 +327,7 @@ def test_a_projection_whose_result_goes_unused_gets_no_gradient(target, used):
         NORM,
         GATHERED,
         ROPE,
+        LOSS,
         Attention("vendor", queries=20, size=16, causal=True, route="vendor"),
     ],
     ids=name_of,

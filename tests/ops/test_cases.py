@@ -13,7 +13,7 @@ from peft_kernels.check.compare import evaluate
 from peft_kernels.check.problems import Activate, AddNorm, Attention, Gathered, Grid, Lora, Loss, LowRank, Rope
 
 pytestmark = [pytest.mark.usefixtures("poisoned_memory"), pytest.mark.sanitizers]
-LOSSES = [problem for problem in cases.SMALL if isinstance(problem, Loss)]  # its products are the vendor's
+LOSSES = [problem for problem in cases.SMALL if isinstance(problem, Loss)]
 NATIVE = native.instruction_sets()
 
 
@@ -35,6 +35,7 @@ def test_every_kernel_is_met(target):
         Activate("", rows=5),
         AddNorm("", rows=5),
         Rope("", length=5, norm=True),
+        Loss("", rows=5),
     ):
         assert_passes(problem, target, torch.bfloat16)
     every = {name for name in dir(native.extension()) if name.endswith(("ward", "through", "_grad"))}
@@ -52,12 +53,12 @@ def test_small(target, problem, dtype, request):
     assert len(target.launched) >= 2 or problem.name == "vendor route, no prefix"  # forward and backward
 
 
-@pytest.mark.may_launch_nothing
 @pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
 @pytest.mark.parametrize("problem", LOSSES, ids=name_of)
 def test_the_loss(target, problem, dtype):
     assert_passes(problem, target, dtype)
-    assert "linear_cross_entropy" in str(problem.run(problem.inputs(target.device, dtype), None)["out"]._base.grad_fn)
+    assert "cross_entropy_forward" in target.launched
+    assert ("cross_entropy_backward" in target.launched) == ("weight" not in problem.frozen)
 
 
 @pytest.mark.sample(2)

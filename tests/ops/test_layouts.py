@@ -23,6 +23,7 @@ PROBLEMS = [
     Gathered("", length=7, width=32, out=24),
     AddNorm("", rows=20, width=32),
     Rope("", length=5, size=16, norm=True, own_positions=True),
+    Loss("", rows=20, width=32, classes=90, smoothing=0.1),
 ]
 
 

@@ -3,15 +3,26 @@
 import torch
 from torch import Tensor
 
-from peft_kernels.backends import choice
+from peft_kernels.backends import choice, trust
 from peft_kernels.ops.arguments import as_rows, check_cap, check_each, check_rate, check_shape, check_tensor, operand
 from peft_kernels.ops.linear_cross_entropy import library, reference
 from peft_kernels.ops.linear_cross_entropy.call import IGNORED, Call
 
 
 def _check_labels(labels: Tensor, classes: int) -> None:
-    valid, rule = (labels == IGNORED) | ((labels >= 0) & (labels < classes)), f"a label is a class or {IGNORED}"
+    valid, rule = (labels == IGNORED) | (labels == labels.clamp(0, classes - 1)), f"a label is a class or {IGNORED}"
     check_each("labels", labels, valid, rule, f", and there are {classes} classes")
+
+
+def _variant(call: Call) -> trust.Variant:
+    """The kernels are compiled for no size, and tell widths apart only as Triton does any integer."""
+    learns = [tensor is not None and tensor.requires_grad for tensor in call[:3]]
+    return trust.variant(
+        width=40 if call.x.shape[1] % 16 else 48,
+        smoothing=0.1 if call.smoothing else 0.0,
+        softcap=4.0 if call.softcap else None,
+        frozen=(*(() if learns[0] else ("x",)), *(() if any(learns[1:]) else ("weight", "bias"))),
+    )
 
 
 def linear_cross_entropy(
@@ -55,9 +66,9 @@ def linear_cross_entropy(
     check_rate("label_smoothing", label_smoothing)
     check_cap(softcap)
     call = Call(rows, weight, bias, labels.reshape(-1), float(label_smoothing), float(softcap or 0))
-    if (
-        choice.backend_for(choice.requested_backend(backend), x.device, x.dtype, None, "linear_cross_entropy")
-        == "reference"
-    ):
+    variant = _variant(call) if trust.wants_variant(x.device) else ()
+    requested = choice.requested_backend(backend)
+    name = choice.backend_for(requested, x.device, x.dtype, None, "linear_cross_entropy", variant=variant)
+    if name == "reference":
         return reference.linear_cross_entropy(call).view(labels.shape)
-    return library.forward(*call, torch.is_grad_enabled() and x.requires_grad)[0].view(labels.shape)
+    return library.forward(*call, torch.is_grad_enabled() and x.requires_grad, name)[0].view(labels.shape)
