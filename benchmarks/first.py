@@ -79,7 +79,8 @@ def run_job(stage: str, job: Job, idle: "queue.LifoQueue[Worker]") -> bool:
         worker = Worker()
     idle.put(worker)
     first_results.append(stage, job.name, seconds=round(time.time() - start, 1), **result)
-    speedup = f", {result['speedup']:.2f}× its peer" if "speedup" in result else ""
+    speedup = f", {result['speedup']:.2f}× {result.get('peer', 'its peer')}" if "speedup" in result else ""
+    speedup += "".join(f" ({reason})" for reason in result.get("absent", {}).values())
     outcome = "passed" if result["passed"] else f"FAILED {result.get('error', '')}"
     print(f"{time.time() - START:3.0f} s  {stage}: {job.name}: {outcome}{speedup}", flush=True)
     return result["passed"]

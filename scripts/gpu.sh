@@ -13,7 +13,7 @@
 # so run it after "bfloat16". "decode" takes MODEL, or makes a random one.
 #
 # DEVICE=cpu tries the script without a GPU. Needed: nvcc, torch, triton, transformers, matplotlib, peft, rich, pybind11,
-# ninja, setuptools, pytest, pytest-xdist and hypothesis.
+# ninja, setuptools, pytest, pytest-xdist and hypothesis. liger-kernel is a second peer where it is installed.
 set -uo pipefail
 
 [ $# -ge 1 ] || { sed -n '2,16s/^# \?//p' "$0" >&2; exit 2; }

@@ -1,9 +1,9 @@
-"""A whole training step down the GPU path, on CPU tensors and a stub driver, beside peft."""
+"""A whole training step down the GPU path, on CPU tensors and a stub driver, beside peft and Liger-Kernel."""
 
 import collections
 import contextlib
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 from unittest import mock
@@ -12,10 +12,11 @@ import torch
 import torch.nn.functional as F
 import triton
 from torch import Tensor
+from triton.runtime.jit import KernelInterface
 
 from peft_kernels.backends import choice, trust
 from peft_kernels.bench import gpu_cases, gpu_steps, launches, timing, varlen_on_cpu
-from peft_kernels.bench.gpu_cases import GpuStep
+from peft_kernels.bench.gpu_cases import OURS, PEFT, GpuStep, Prepare
 from peft_kernels.bench.stub_driver import stub_driver
 from peft_kernels.models.batch import packing, plan, positions
 from peft_kernels.models.layers import blocks, lm_head
@@ -26,8 +27,11 @@ from peft_kernels.ops.linear_cross_entropy import library as loss_library
 from peft_kernels.ops.prefix_attention import vendor
 
 CPU, DTYPE, TARGET = torch.device("cpu"), torch.bfloat16, "sm_90"
-CONTENDERS = {"ours": gpu_cases.ours, "peft": gpu_cases.peer}
-Prepare = Callable[[GpuStep, Any], Any]  # from the base to the model that trains
+MOST_LAUNCHES, HOST_SPEEDUP = {"llama": 60, "roberta": 32}, 1.5  # the targets: for a layer, and over peft's host
+_LIGER_REWRITES = {  # the arguments that a kernel of Liger's both reads and writes
+    "_triton_rope": (0, 2), "_swiglu_backward_kernel": (1, 2), "_rms_norm_backward_kernel": (2,),
+    "liger_cross_entropy_kernel": (0,),
+}  # fmt: skip
 
 
 def _layer_norm(x: Any, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Tensor:
@@ -75,6 +79,21 @@ def _compilations(compiles: bool) -> Iterator[set[tuple[str, str]]]:
         yield found
 
 
+def _counting_liger(counter: launches.Counter) -> contextlib.AbstractContextManager[object]:
+    """Its kernels are launched through the JIT, and not by our handles."""
+
+    def counted(kernel: Any, grid: Any, launcher: Any = KernelInterface.__getitem__) -> Any:
+        def launch(*args: Any, **kwargs: Any) -> Any:
+            values = [*args, *kwargs.values()]
+            rewritten = [values[place] for place in _LIGER_REWRITES.get(kernel.__name__, ())]
+            counter.launches.append((kernel.__name__, launches.size_of(values) + launches.size_of(rewritten)))
+            return launcher(kernel, grid)(*args, **kwargs)
+
+        return launch if kernel.__module__.startswith("liger_kernel.") else launcher(kernel, grid)
+
+    return mock.patch.object(KernelInterface, "__getitem__", counted)
+
+
 @contextlib.contextmanager
 def _counting() -> Iterator[launches.Counter]:
     with launches.counting(through_the_driver=True) as counter, contextlib.ExitStack() as stack:
@@ -86,7 +105,7 @@ def _counting() -> Iterator[launches.Counter]:
             (loss_api, "check_each", 0),  # on a GPU it asserts there
         ):
             stack.enter_context(mock.patch.object(module, name, counter.on_the_host(getattr(module, name), waits)))
-        with counter:
+        with _counting_liger(counter), counter:
             yield counter
 
 
@@ -100,7 +119,8 @@ def counts(case: GpuStep, prepare: Prepare, compiles: bool = True) -> dict[str, 
         model = prepare(case, gpu_cases.base_of(case, CPU, DTYPE))
     with as_on_a_gpu(), stub_driver(TARGET, fresh=True), _compilations(compiles) as kernels, _counting() as counter:
         step = gpu_steps.training(model, [batch], DTYPE if case.autocast else None)
-        with contextlib.nullcontext() if prepare is gpu_cases.peer else gpu_steps.without_fallback(model):
+        is_peer = prepare in (gpu_cases.peer, gpu_cases.peer_with_liger)
+        with contextlib.nullcontext() if is_peer else gpu_steps.without_fallback(model):
             step()
             compiled, counter.launches, counter.waits = len(kernels), [], 0
             with mock.patch.object(torch.optim.AdamW, "step", counter.on_the_host(torch.optim.AdamW.step)):
@@ -118,10 +138,10 @@ def counts(case: GpuStep, prepare: Prepare, compiles: bool = True) -> dict[str, 
 
 def host_ms(case: GpuStep, rounds: int) -> dict[str, float]:
     """Of a step of the same model 32 wide, on two short rows and one thread, where the host is all that takes time."""
-    case = replace(case, narrow=True)
+    case, (contenders, _) = replace(case, narrow=True), gpu_cases.contenders(case)
     batches = gpu_cases.batches(gpu_cases.examples(case, 1), 1, CPU)
     with as_on_a_gpu(), stub_driver(TARGET), _compilations(True), timing.one_thread():
-        models = {name: prepare(case, gpu_cases.base_of(case, CPU, DTYPE)) for name, prepare in CONTENDERS.items()}
+        models = {name: prepare(case, gpu_cases.base_of(case, CPU, DTYPE)) for name, prepare in contenders.items()}
         autocast = DTYPE if case.autocast else None
         steps = {name: gpu_steps.training(model, batches, autocast) for name, model in models.items()}
         times = timing.interleave(steps, CPU, rounds)
@@ -129,6 +149,17 @@ def host_ms(case: GpuStep, rounds: int) -> dict[str, float]:
 
 
 def run(case: GpuStep, rounds: int) -> dict[str, Any]:
-    host = host_ms(case, rounds)
-    found = {name: counts(case, prepare) | {"host_ms": host[name]} for name, prepare in CONTENDERS.items()}
-    return {"name": case.name, "contenders": found}
+    """The targets concern ours. The host's is over peft; `host_speedup_over_faster` is over the faster peer."""
+    host, (contenders, absent) = host_ms(case, rounds), gpu_cases.contenders(case)
+    found = {name: counts(case, prepare) | {"host_ms": host[name]} for name, prepare in contenders.items()}
+    most, speedup = MOST_LAUNCHES[gpu_cases.config_of(case).model_type], host[PEFT] / host[OURS]
+    met = {"launches_a_layer": found[OURS]["launches_a_layer"] <= most, "host_speedup": speedup >= HOST_SPEEDUP}
+    return {
+        "name": case.name,
+        "contenders": found,
+        "absent": absent,
+        "host_speedup": speedup,
+        "host_speedup_over_faster": min(ms for name, ms in host.items() if name != OURS) / host[OURS],
+        "targets": {"launches_a_layer": most, "host_speedup": HOST_SPEEDUP},
+        "missed": [name for name, passed in met.items() if not passed],
+    }

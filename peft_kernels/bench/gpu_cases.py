@@ -1,6 +1,7 @@
 """The whole steps that are benchmarked for a GPU: random weights in real shapes, and the row lengths of real data."""
 
 import random
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,11 +9,12 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from peft_kernels.bench import step_cases, step_worker
+from peft_kernels.bench import liger, step_cases, step_worker
 from peft_kernels.bench.step_cases import Example, Step
 
 Batch = dict[str, Tensor]
-CLASSES = 77
+Prepare = Callable[[Any, Any], Any]  # from a step and its base to the model that trains
+CLASSES, OURS, PEFT = 77, "ours", "peft"
 
 _LLAMA = {"model_type": "llama", "tie_word_embeddings": True, "use_cache": False}
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
@@ -95,6 +97,17 @@ def ours(step: Step, base: Any) -> Any:
 def peer(step: Step, base: Any) -> Any:
     """peft has no MAM, so its LoRA on q and v stands beside that."""
     return _stirred(step_worker.with_peft(base, step.generates))
+
+
+def peer_with_liger(step: Step, base: Any) -> Any:
+    return peer(step, liger.apply(base))
+
+
+def contenders(step: GpuStep, on_gpu: bool = True) -> tuple[dict[str, Prepare], dict[str, str]]:
+    """Ours and the peers; and each peer that is absent, with the reason."""
+    found: dict[str, Prepare] = {OURS: ours, PEFT: peer}
+    reason = liger.absence(CONFIGS[step.model]["model_type"]) if on_gpu else "Liger-Kernel needs a GPU"
+    return (found | {liger.NAME: peer_with_liger}, {}) if reason is None else (found, {liger.NAME: reason})
 
 
 def examples(step: GpuStep, count: int) -> list[Example]:

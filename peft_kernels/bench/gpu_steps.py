@@ -1,4 +1,4 @@
-"""A whole training step on a device, beside eager peft: its error, time, memory and profile."""
+"""A whole training step on a device, beside eager peft with and without Liger-Kernel: its error, time, memory and profile."""
 
 import contextlib
 import copy
@@ -127,10 +127,14 @@ def first_step(model: Any, batch: Batch, autocast: torch.dtype | None) -> float:
 
 
 def run(case: GpuStep, device: torch.device, dtype: torch.dtype, rounds: int) -> dict[str, Any]:
-    """A time is the mean over the batches, and the median of that over the rounds, in which the two take turns."""
+    """A time is the mean over the batches, and the median of that over the rounds, in which the contenders take turns.
+
+    The speed-up is over the faster peer.
+    """
     found = gpu_cases.examples(case, BATCHES)
     batches, steps, results = gpu_cases.batches(found, BATCHES, device), {}, {}
-    for name, prepare in (("ours", gpu_cases.ours), ("peft", gpu_cases.peer)):
+    contenders, absent = gpu_cases.contenders(case, device.type == "cuda")
+    for name, prepare in contenders.items():
         model = prepare(case, gpu_cases.base_of(case, device, dtype))
         steps[name] = step = training(model, batches, dtype if case.autocast else None)
         results[name] = {"peak_bytes": max(timing.peak_bytes(step, device) for _ in batches)}
@@ -143,8 +147,11 @@ def run(case: GpuStep, device: torch.device, dtype: torch.dtype, rounds: int) ->
     for name, step in steps.items() if device.type == "cuda" else ():
         report[name]["waits"] = _waits(step)
     flops = step_cases.necessary_flops(case, gpu_cases.config_of(case), found) / BATCHES
+    peer = min(report.keys() - {gpu_cases.OURS}, key=lambda name: report[name]["ms"])
     return {
-        "speedup": report["peft"]["ms"] / report["ours"]["ms"],
+        "speedup": report[peer]["ms"] / report[gpu_cases.OURS]["ms"],
+        "peer": peer,
+        "absent": absent,
         "target": case.target,
         "limit_ms": 1e3 * flops / limits.measure_ceilings(device, dtype).flops,
         "padding": 1 - statistics.mean(batch["attention_mask"].float().mean().item() for batch in batches),

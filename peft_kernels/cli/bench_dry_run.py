@@ -15,6 +15,7 @@ COLUMNS = {  # the title, the unit and the format, by the result's key
     "waits": ("waits", 1, ".0f"),
     "kernels_compiled": ("kernels compiled", 1, ".0f"),
 }
+VERDICTS = ("launches' target", "host over peft (target)", "over the faster peer")
 
 
 def register(subjects: Any) -> None:
@@ -28,7 +29,11 @@ def register(subjects: Any) -> None:
 def row(result: dict[str, Any]) -> list[str]:
     pair = result["contenders"].values()
     cells = (" / ".join(format(own[key] / unit, form) for own in pair) for key, (_, unit, form) in COLUMNS.items())
-    return [result["name"], *cells]
+    targets = result["targets"]
+    verdicts = {name: ", MISSED" if name in result["missed"] else "" for name in targets}
+    launches = f"at most {targets['launches_a_layer']}{verdicts['launches_a_layer']}"
+    host = f"{result['host_speedup']:.2f}× ({targets['host_speedup']}×{verdicts['host_speedup']})"
+    return [result["name"], *cells, launches, host, f"{result['host_speedup_over_faster']:.2f}×"]
 
 
 def run(args: argparse.Namespace) -> int:
@@ -39,7 +44,10 @@ def run(args: argparse.Namespace) -> int:
     cases = common.matching(((case.name, case) for case in dry_run.gpu_cases.STEPS), args.filter)
     results = [dry_run.run(case, args.rounds) for case in common.track(cases, "Counting")]
     machine = common.describe_machine(torch.device("cpu"), "triton") | {"threads": 1, "compiled for": dry_run.TARGET}
-    common.print_table(machine, ["ours / peft", *(title for title, *_ in COLUMNS.values())], map(row, results))
+    titles = ["ours / peft / peft + Liger", *(title for title, *_ in COLUMNS.values()), *VERDICTS]
+    common.print_table(machine, titles, map(row, results))
+    for name, reason in dict.fromkeys(pair for result in results for pair in result["absent"].items()):
+        print(f"{name} is absent: {reason}.")
     print("Counted, and not run on a GPU. The host's time is that of the same model 32 wide.")
     common.write_json(args.json, {"machine": machine, "rounds": args.rounds, "results": results})
     return 0
