@@ -1,4 +1,4 @@
-"""A whole training step on a device, beside eager peft with and without Liger-Kernel: its error, time, memory and profile."""
+"""A whole training step on a device, beside peft and Liger-Kernel: its error, time, memory and profile."""
 
 import contextlib
 import copy

@@ -1,6 +1,6 @@
 """Varlen flash attention for CPU tensors, with the GPU kernel's layouts and limits, for steps that run as on a GPU.
 
-It attends over the whole packed row under a mask, by the means that SDPA has on a CPU, and so costs about as much.
+It attends over the whole packed row under a mask.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from peft_kernels.ops.prefix_attention import varlen
@@ -113,3 +114,14 @@ def registered() -> Iterator[None]:
         library.impl("_flash_attention_forward", _forward, "CPU")
         library.impl("_flash_attention_backward", _backward, "CPU")
         yield
+
+
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> tuple[Tensor, Tensor]:
+    if rate := rest[4]:  # with dropout, SDPA on a CPU takes any number of axes, and is slower
+        return F.scaled_dot_product_attention(q, k, v, dropout_p=rate), q
+    return F.scaled_dot_product_attention(q.unsqueeze(0), k.unsqueeze(0), v.unsqueeze(0)).squeeze(0), q
+
+
+def at_the_cost_of_sdpa() -> contextlib.AbstractContextManager[object]:
+    """For timing the host: a call costs what a peer's SDPA does here, and its values mean nothing."""
+    return mock.patch.object(_aten._flash_attention_forward, "default", _sdpa)

@@ -255,6 +255,7 @@ def test_batches_in_one_bucket_launch_the_same_in_their_layers_and_never_wait(st
     traces = [traced(step, prepare, lengths) for lengths in ((200, 9, 48), (130, 200, 3), (31, 200, 33))]
     one, larger, other = map(in_layers, traces)
     assert one == other != larger and traces[0].events != traces[2].events
+    assert not [name for name, text in traces[0].events if "200, 200])" in text]  # no mask is built
     counts = collections.Counter(name for name, _ in one)
     assert not [name for name in counts if name.startswith((*launches.WAITS, "Packing", "lift_fresh"))]
     assert (counts[FLASH], counts["attention_forward"]) == ((0, 3) if step is WITH_MAM else (3, 0))

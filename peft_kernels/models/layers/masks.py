@@ -63,7 +63,8 @@ def build_mask(build: Callable[..., Tensor | None], **call: Any) -> Tensor | Non
     bidirectional = plain and call.get("allow_is_bidirectional_skip")
     ends_together = call.get("allow_is_causal_skip") and type(past) is int and past + queries == keys
     causal, ctx = plain and ends_together, current()
-    own, stack = ctx.unpadding, ctx.stack
+    own = ctx.unpadding
+    stack = 0 if own is not None and len(own.packings) == 1 else ctx.stack  # BERT makes its mask before the stack
     packing = None if own is None or stack is None or not ctx.verified else own.packings[stack]
     in_place = packing is not None and own is not None and stack in own.in_place
     if padding is None or build is not masking_utils.sdpa_mask:

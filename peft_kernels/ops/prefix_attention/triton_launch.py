@@ -1,5 +1,6 @@
 """Launching the Triton attention kernels."""
 
+import functools
 from typing import Any
 
 import torch
@@ -29,51 +30,63 @@ def _strides(tensor: Tensor) -> list[int]:
 
 def _heads(tensor: Tensor) -> Heads:
     batch, head, row, _ = tensor.stride()
-    return Heads(tensor, 0 if tensor.shape[0] == 1 else batch, head, row)
+    return Heads._make((tensor, 0 if tensor.shape[0] == 1 else batch, head, row))
 
 
 def _term(tensor: Tensor | None, stand_in: Tensor) -> Term:
     return Term(stand_in, 0, 0, 0, 0) if tensor is None else Term(tensor, *_strides(tensor))
 
 
+@functools.lru_cache(maxsize=1024)
+def _spec(
+    queries: int, keys: int, size: int, decodes: bool, length: int, group: int, mask: torch.dtype | None,
+    mask_per_query: bool, bias: bool, banded: bool, softcap: bool, positive_scale: bool, dropout: bool, packed: bool,
+    dot_precision: str,
+) -> Spec:  # fmt: skip
+    mask_adds = mask not in (None, torch.bool)
+    return Spec(
+        D=size,
+        BD=block(size),
+        BQ=16 if decodes else queries,
+        BK=keys,
+        BL=min(block(length), keys) if length else 0,
+        LONG_PREFIX=length > keys,
+        GROUP=group,
+        MASK=mask is not None,
+        MASK_ADDS=mask_adds,
+        MASK_PER_QUERY=mask_per_query,
+        BIAS=bias,
+        BANDED=banded,
+        SOFTCAP=softcap,
+        RAW=positive_scale and not (softcap or mask_adds or bias),
+        DROPOUT=dropout,
+        PACKED=packed,
+        PRECISION=dot_precision,
+    )
+
+
 class _Launcher:
     """The arguments with which every kernel begins. Absent tensors are stood in for by q, and never read."""
 
     def __init__(self, call: Call) -> None:
-        self.call = call
-        q, k, v, prefix_k, prefix_v = (addressable(t) if t.numel() else t for t in call[:5])
-        optional = [q if t is None else t for t in (call.cu_seqlens, call.cu_seqlens_k, call.seed)]
+        self.call, mask, bias, seed = call, call.mask, call.bias, call.seed
+        q = _heads(addressable(call.q))
+        others = [_heads(addressable(t)) if t.numel() else q for t in call[1:5]]
+        (_, heads, queries, size), (_, kv_heads, keys, _), length = call.q.shape, call.k.shape, call.prefix_k.shape[2]
+        masked, biased, packed = _term(mask, q.ptr), _term(bias, q.ptr), call.cu_seqlens is not None
         self.arguments = (
-            *(_heads(t if t.numel() else q) for t in (q, k, v, prefix_k, prefix_v)),
-            _term(call.mask, q), _term(call.bias, q), *optional,
-            q.shape[1], q.shape[2], k.shape[2], prefix_k.shape[2], call.sequences,
-            *call.reach, rng.half_threshold(call.dropout),
-            call.scale, call.softcap, 1 / (1 - call.dropout),
+            q, *others, masked, biased, *((call.cu_seqlens, call.cu_seqlens_k) if packed else (q.ptr, q.ptr)),
+            q.ptr if seed is None else seed, heads, queries, keys, length, call.sequences,
+            *call.reach, rng.half_threshold(call.dropout), call.scale, call.softcap, 1 / (1 - call.dropout),
+        )  # fmt: skip
+        self.traits = (
+            size, queries <= 16, length, heads // kv_heads, None if mask is None else mask.dtype, masked.row != 0,
+            bias is not None, call.causal or call.window > 0, call.softcap > 0, call.scale > 0, seed is not None,
+            packed, precision(call.q.dtype),
         )  # fmt: skip
 
     def spec(self, queries: int, keys: int) -> Spec:
-        call = self.call
-        size, length = call.q.shape[3], call.prefix_k.shape[2]
-        mask_adds = call.mask is not None and call.mask.dtype != torch.bool
-        return Spec(
-            D=size,
-            BD=block(size),
-            BQ=16 if call.q.shape[2] <= 16 else queries,  # decoding
-            BK=keys,
-            BL=min(block(length), keys) if length else 0,
-            LONG_PREFIX=length > keys,
-            GROUP=call.q.shape[1] // call.k.shape[1],
-            MASK=call.mask is not None,
-            MASK_ADDS=mask_adds,
-            MASK_PER_QUERY=call.mask is not None and _strides(call.mask)[2] != 0,
-            BIAS=call.bias is not None,
-            BANDED=call.causal or call.window > 0,
-            SOFTCAP=call.softcap > 0,
-            RAW=call.scale > 0 and not (call.softcap or mask_adds or call.bias is not None),
-            DROPOUT=call.seed is not None,
-            PACKED=call.cu_seqlens is not None,
-            PRECISION=precision(call.q.dtype),
-        )
+        return _spec(queries, keys, *self.traits)
 
     def over_tiles(self, name: str, kernel: Any, *arguments: Any, of_keys: bool = False, **constants: bool) -> None:
         """Run one program for each tile of queries, or of keys, in each head."""
@@ -99,7 +112,7 @@ class _Launcher:
             slots = min(call.sequences, cdiv(4 * processors(call.q.device), programs)) if prefixes == 1 else prefixes
             parts = call.q.new_empty(2, slots, heads, length, size, dtype=torch.float32)
             start(attention_prefix_grad, programs * slots)(
-                *self.arguments, *upstream, _heads(parts[0]), _heads(parts[1]), slots,
+                *self.arguments, *upstream, *map(_heads, parts.unbind()), slots,
                 S=spec, WANT_K=d_prefix_k is not None, WANT_V=d_prefix_v is not None, **tile.options,
             )  # fmt: skip
             return parts
