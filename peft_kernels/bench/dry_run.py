@@ -16,7 +16,7 @@ from triton.runtime.jit import KernelInterface
 
 from peft_kernels.backends import choice, trust
 from peft_kernels.bench import gpu_cases, gpu_steps, launches, timing, varlen_on_cpu
-from peft_kernels.bench.gpu_cases import OURS, PEFT, GpuStep, Prepare
+from peft_kernels.bench.gpu_cases import CONTENDERS, OURS, PEFT, GpuStep, Prepare
 from peft_kernels.bench.stub_driver import stub_driver
 from peft_kernels.models.batch import packing, plan, positions
 from peft_kernels.models.layers import blocks, lm_head
@@ -119,7 +119,7 @@ def counts(case: GpuStep, prepare: Prepare, compiles: bool = True) -> dict[str, 
         model = prepare(case, gpu_cases.base_of(case, CPU, DTYPE))
     with as_on_a_gpu(), stub_driver(TARGET, fresh=True), _compilations(compiles) as kernels, _counting() as counter:
         step = gpu_steps.training(model, [batch], DTYPE if case.autocast else None)
-        is_peer = prepare in (gpu_cases.peer, gpu_cases.peer_with_liger)
+        is_peer = prepare in (CONTENDERS[PEFT], gpu_cases.peer_with_liger)
         with contextlib.nullcontext() if is_peer else gpu_steps.without_fallback(model):
             step()
             compiled, counter.launches, counter.waits = len(kernels), [], 0

@@ -103,11 +103,13 @@ def peer_with_liger(step: Step, base: Any) -> Any:
     return peer(step, liger.apply(base))
 
 
+CONTENDERS: dict[str, Prepare] = {OURS: ours, PEFT: peer}  # of every step
+
+
 def contenders(step: GpuStep, on_gpu: bool = True) -> tuple[dict[str, Prepare], dict[str, str]]:
     """Ours and the peers; and each peer that is absent, with the reason."""
-    found: dict[str, Prepare] = {OURS: ours, PEFT: peer}
     reason = liger.absence(CONFIGS[step.model]["model_type"]) if on_gpu else "Liger-Kernel needs a GPU"
-    return (found | {liger.NAME: peer_with_liger}, {}) if reason is None else (found, {liger.NAME: reason})
+    return (CONTENDERS | {liger.NAME: peer_with_liger}, {}) if reason is None else (CONTENDERS, {liger.NAME: reason})
 
 
 def examples(step: GpuStep, count: int) -> list[Example]:

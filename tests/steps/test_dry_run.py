@@ -78,7 +78,7 @@ def test_a_step_launches_its_kernels_and_compiles_few(name):
 
 
 def test_a_step_moves_fewer_bytes_than_pefts():
-    ours, theirs = (dry_run.counts(ROBERTA, prepare, compiles=False) for prepare in (gpu_cases.ours, gpu_cases.peer))
+    ours, theirs = (dry_run.counts(ROBERTA, prepare, compiles=False) for prepare in dry_run.CONTENDERS.values())
     assert ours["bytes_a_layer"] < theirs["bytes_a_layer"] / 2 and theirs["kernels_compiled"] == 0
 
 

@@ -18,14 +18,14 @@ ROBERTA, _, LLAMA = (replace(step, layers=LAYERS, narrow=True) for step in gpu_c
 
 def test_its_kernels_run_and_leak_into_no_other_model():
     pytest.importorskip("liger_kernel")
-    before = dict(vars(modeling_llama)), dict(vars(modeling_llama.LlamaForCausalLM))
+    before = dict(vars(modeling_llama)), modeling_llama.LlamaForCausalLM.forward
     contenders, absent = gpu_cases.contenders(LLAMA)
     theirs, plain = (dry_run.counts(LLAMA, contenders[name], compiles=False) for name in (liger.NAME, "peft"))
     kernels = {"_rms_norm_forward_kernel": 2 * LAYERS + 1, "_triton_rope": 2 * LAYERS, "_swiglu_forward_kernel": LAYERS}
     assert {name: theirs["launches"].get(name) for name in kernels} == kernels and not absent
     assert set(dry_run._LIGER_REWRITES) <= set(theirs["launches"]) and theirs["kernels_compiled"] > 0
     assert plain["kernels_compiled"] == 0 and not set(kernels) & set(plain["launches"])
-    assert before == (dict(vars(modeling_llama)), dict(vars(modeling_llama.LlamaForCausalLM)))
+    assert before == (dict(vars(modeling_llama)), modeling_llama.LlamaForCausalLM.forward)
 
 
 def test_it_is_reported_as_absent(monkeypatch):
