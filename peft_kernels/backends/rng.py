@@ -24,6 +24,11 @@ def draw_seed(device: torch.device) -> Tensor:
     return torch.randint(1 << 62, (1,), device=device)
 
 
+def draw_seeds(device: torch.device, count: int) -> tuple[Tensor, ...]:
+    """Several in one launch. Each lies on 16 bytes, as one of its own would, so kernels need no other variant."""
+    return torch.randint(1 << 62, (count, 2), device=device)[:, :1].unbind()
+
+
 def half_threshold(rate: float) -> int:
     """Half of the threshold, which always fits a signed 32-bit kernel argument."""
     return int(rate * (1 << 31))

@@ -48,18 +48,23 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
+def is_put_off(device: torch.device) -> bool:
+    """No check can run under graph capture, or in a backward pass."""
+    return device.type in CHECKED_DEVICES and (is_capturing(device) or torch._C._current_graph_task_id() != -1)
+
+
 def _described(key: Key) -> str | None:
     (kernel, backend, device, dtype, *_), found = key, verdicts[key]
     return found and f"the {backend} kernel of {kernel} failed its first check in {dtype} on {device} ({found})"
 
 
 def fault(kernel: str, backend: str, device: torch.device, dtype: torch.dtype, variant: Variant = ()) -> str | None:
-    """What the check found wrong, or None. Under graph capture, and in a backward pass, it is put off."""
+    """What the check found wrong, or None."""
     if device.type not in CHECKED_DEVICES or getattr(_probing, "now", False):
         return None
     key = kernel, backend, device, dtype, variant, allows_tf32()
     if key not in verdicts:
-        if is_capturing(device) or torch._C._current_graph_task_id() != -1:
+        if is_put_off(device):
             return None
         # A new thread has none of the caller's autocast, grad mode, tracing or hooks on saved tensors.
         with _lock, ThreadPoolExecutor(1) as pool:

@@ -6,11 +6,12 @@ import torch
 
 from peft_kernels.bench.timing import interleave
 from peft_kernels.check.problems import Attention, Grid, Inputs, Lora, LowRank, Problem
+from peft_kernels.ops import products
 
 
 @dataclass(frozen=True)
 class Ceilings:
-    flops: float  # a second, of the vendor's large matrix product
+    flops: float  # a second, of a large matmul: the vendor's, or ours where that is faster
     bandwidth: float  # bytes read and written a second by a large copy
 
     def or_higher(self, other: "Ceilings") -> "Ceilings":
@@ -24,10 +25,12 @@ class Ceilings:
 def measure_ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
     on_cpu = device.type == "cpu"
     size = 1536 if on_cpu else 8192
-    a, b, c = torch.randn(3, size, size, device=device, dtype=torch.float32 if on_cpu else dtype)  # we sum in float32
+    dtype = torch.float32 if on_cpu and products.cpu_lacks(dtype) else dtype  # in which our matmul then computes
+    a, b, c = torch.randn(3, size, size, device=device, dtype=dtype)
     source, target = torch.ones(2, 1 << (24 if on_cpu else 28), device=device)
-    times = interleave({"mm": lambda: torch.mm(a, b, out=c), "copy": lambda: target.copy_(source)}, device, 3)
-    return Ceilings(2 * size**3 / min(times["mm"]), 2 * source.nbytes / min(times["copy"]))
+    steps = {"mm": lambda: torch.mm(a, b, out=c), "ours": lambda: products.multiply(a, b, c)}
+    times = interleave(steps | {"copy": lambda: target.copy_(source)}, device, 3)
+    return Ceilings(2 * size**3 / min(*times["mm"], *times["ours"]), 2 * source.nbytes / min(times["copy"]))
 
 
 def necessary_flops(problem: Problem, inputs: Inputs) -> float:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from peft_kernels.backends.trust import Variant
+from peft_kernels.check.block import Block
 from peft_kernels.check.compare import compare, evaluate
 from peft_kernels.check.problems import Activate, AddNorm, Attention, Gathered, Grid, Lora, Loss, LowRank, Problem, Rope
 
@@ -35,14 +36,16 @@ _DECODING: dict[str, Problem] = {
 }
 
 
-def _cases(kernel: str, backend: str, variant: Variant) -> tuple[Problem, ...]:
+def _cases(kernel: str, backend: str, variant: Variant) -> tuple[Any, ...]:
     if backend == "cuda":
         return (_DECODING[kernel],)
     if not variant:
         return _CASES[kernel]
+    fields: dict[str, Any] = dict(variant)
+    if kernel == Block.op:
+        return (Block("", **fields),)
     first = _CASES[kernel][0]
-    fields: dict[str, Any] = ({"dropout": 0.0} if hasattr(first, "dropout") else {}) | dict(variant)
-    return (replace(first, **fields),)
+    return (replace(first, **({"dropout": 0.0} if hasattr(first, "dropout") else {}) | fields),)
 
 
 def probe(kernel: str, backend: str, device: torch.device, dtype: torch.dtype, variant: Variant = ()) -> str | None:

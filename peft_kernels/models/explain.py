@@ -10,6 +10,7 @@ from peft_kernels.backends import trust
 from peft_kernels.models import forward, reports
 from peft_kernels.models.adapters.registry import adapted_models, base_modules, containers
 from peft_kernels.models.batch import plan, survey
+from peft_kernels.models.fused_layer import layer as fused_layer
 from peft_kernels.models.peft_compat import check_module, peft_layers, peft_models
 from peft_kernels.models.reports import Layer
 from peft_kernels.models.spec.model_spec import ModelSpec, find_specs
@@ -115,6 +116,7 @@ def explain(model: nn.Module) -> Explanation:
         if survey.STACKS.get(part)
     )
     summary = (*_verdicts(layers), f"padding: {'; '.join(dict.fromkeys(padding)) or 'kept, since no family is known'}")
+    summary += tuple(fused_layer.summary(model))
     trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     counts = _count(model), trainable, head, adapter, base
     return Explanation(type(model).__name__, ", ".join(names) or None, tuple(layers), *counts, sum(calls, ()), summary)

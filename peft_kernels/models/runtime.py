@@ -15,6 +15,7 @@ from peft_kernels.models.adapters import mixed_batch, task_heads
 from peft_kernels.models.adapters.registry import base_modules
 from peft_kernels.models.batch.survey import STACKS
 from peft_kernels.models.domain import vocabulary
+from peft_kernels.models.fused_layer import layer as fused_layer
 from peft_kernels.models.layers import attention, blocks, linear, lora
 from peft_kernels.models.patch import configs, context, hf_compat, patch_set, torch_compat
 from peft_kernels.models.patch.context import ForwardContext
@@ -147,6 +148,7 @@ def install(model: PreTrainedModel, state: ModelState) -> None:
     for module in spec.paths:
         linear.fuse_layer(module)
     forward.patch_stacks(spec)
+    fused_layer.fuse_layers(spec)
 
 
 def uninstall(model: PreTrainedModel) -> None:

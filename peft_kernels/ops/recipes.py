@@ -50,9 +50,9 @@ def _recipe_of(x: Tensor) -> _Recipe | None:
     return recipe if recipe.versions == _versions(whole, *recipe.tensors) else None
 
 
-def save(ctx: Any, x: Tensor, *others: Tensor | None) -> None:
+def save(ctx: Any, x: Tensor | None, *others: Tensor | None) -> None:
     """As `ctx.save_for_backward`."""
-    recipe = _recipe_of(x)
+    recipe = None if x is None else _recipe_of(x)
     ctx.remakes = None if recipe is None else (recipe.make, len(recipe.tensors))
     ctx.save_for_backward(*((x,) if recipe is None else recipe.tensors), *others)
 

@@ -138,6 +138,18 @@ class GatedMLP(Block):
         return self.down_proj(_result(ops.activate(gate, _ACTIVATION[self.act_fn], up=up)))
 
 
+def form_of_norm(module: Any) -> tuple[float, bool, float] | None:
+    """Of a fused norm: its eps, whether it is an RMSNorm, and what it adds to its weight."""
+    if not is_fused(module, Norm):
+        return None
+    rms = _RMS.get(module)
+    return (module.eps, False, 0.0) if rms is None else (getattr(module, rms.eps), True, float(rms.shifted))
+
+
+def activation_of(module: nn.Module) -> str | None:
+    return "relu" if type(module) is nn.ReLU else _ACTIVATION[module] if is_fused(module, Activation) else None
+
+
 def _probe_rms(stub: Any) -> _Rms | None:
     eps = next(name for name in ("variance_epsilon", "eps") if name in vars(stub))
     x = probe.values(2, len(stub.weight)) * torch.tensor([[9.0], [1e-3]])  # where eps counts, and where it does not

@@ -161,6 +161,7 @@ class Fused(nn.Module):
 
     replaces: ClassVar[Callable[..., object]]  # the class's `forward` at that time
     is_swapped = False
+    keeps_name = False
     optional = True  # whether the module's own `forward` gives the same results
 
     def __reduce_ex__(self, protocol: Any) -> str | tuple[Any, ...]:
@@ -185,8 +186,9 @@ class Fused(nn.Module):
 
 
 @functools.cache
-def _subclass(mixin: type, own: type, forward: Callable[..., object]) -> type:
-    return type(f"Fused{own.__name__}", (mixin, own), {"replaces": staticmethod(forward)})
+def _subclass(mixin: Any, own: type, forward: Callable[..., object]) -> type:
+    name = own.__name__ if mixin.keeps_name else f"Fused{own.__name__}"
+    return type(name, (mixin, own), {"replaces": staticmethod(forward)})
 
 
 def _blank(mixin: type, own: Any) -> nn.Module:

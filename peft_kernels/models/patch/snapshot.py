@@ -1,7 +1,7 @@
 """A cheap key for all that a layer is made of, so that what was found out about it need not be found out again.
 
-It holds each module's class, attributes, hooks and parts by identity, and the comparison runs in C. The parameters are
-left out: FSDP2 exchanges them around every call, and `.to()` changes them in place.
+It holds each module's class, attributes, hooks and parts by identity, and the comparison runs in C. The parameters have
+a key of their own: FSDP2 exchanges them around every call, and `.to()` changes them in place.
 """
 
 import itertools
@@ -10,7 +10,7 @@ import sys
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from peft_kernels.models.adapters.registry import Named
@@ -19,6 +19,7 @@ from peft_kernels.models.patch.patch_set import Slot, original_class
 from peft_kernels.models.spec.user_code import modules_in
 
 _KEPT = 4  # training and evaluation, each with the adapters on and off
+_KIND = operator.attrgetter("__class__", "dtype", "device", "shape", "requires_grad")
 _FORWARD = operator.attrgetter("forward")
 
 
@@ -50,6 +51,21 @@ class Snapshot:
         """The last value is the layer's class, so a longer or a shorter sequence differs there."""
         alike = adapter == self.adapter and not any(self.empty)
         return alike and all(map(operator.is_, self._values(layer), self.values))
+
+
+class Signature:
+    """Of some modules' parameters: all but their values."""
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self.views = [parameters.values() for module in modules if (parameters := torch_compat.own_tensors(module)[0])]
+        self.described = self._described()
+
+    def _described(self) -> list[object]:
+        tensors = [tensor for tensor in itertools.chain.from_iterable(self.views) if tensor is not None]
+        return [*map(_KIND, tensors), *map(Tensor.is_contiguous, tensors)]
+
+    def holds(self) -> bool:
+        return self._described() == self.described
 
 
 class Snapshots:

@@ -39,10 +39,14 @@ def _is_library_code(kind: type, *forwards: object) -> bool:
     return all(name.startswith(_LIBRARIES) for name in (*origins, *(base.__module__ for base in bases)))
 
 
-def is_from(function: object, *packages: str) -> bool:
-    """By where its code is, which `functools.wraps` does not change."""
+def origin(function: object) -> str:
+    """The module where its code is, which `functools.wraps` does not change."""
     function = getattr(function, "func", function)
-    return getattr(function, "__globals__", {}).get("__name__", type(function).__module__).startswith(packages)
+    return getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
+
+
+def is_from(function: object, *packages: str) -> bool:
+    return origin(function).startswith(packages)
 
 
 def is_hooked(module: nn.Module) -> bool:

@@ -1,0 +1,201 @@
+"""Planning a layer once, for its modules and parameters as they are and for one setting of a call."""
+
+import functools
+import operator
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from peft_kernels.backends import choice, trust, tuning
+from peft_kernels.models.adapters.registry import Named
+from peft_kernels.models.fused_layer import parity
+from peft_kernels.models.fused_layer.parts import Parts, parts_of
+from peft_kernels.models.fused_layer.reading import Entry, Reader, Unfused, check_nothing_is_passed_over
+from peft_kernels.models.layers import blocks
+from peft_kernels.models.patch.snapshot import Snapshot
+from peft_kernels.models.spec import user_code
+from peft_kernels.models.spec.families import SubLayer
+from peft_kernels.ops.add_norm.call import MAX_WIDTH as WIDEST_NORM
+from peft_kernels.ops.blocks.plan import ABSENT, AfterAttention, BeforeAttention, Linears, Weights
+from peft_kernels.ops.lora_linear.api import route_key
+from peft_kernels.ops.low_rank.api import kernel_limit
+
+NARROW_RANK = 64  # above it, a GPU's kernels leave matmuls to cuBLAS, which needs operands of one dtype
+
+
+class Setting(NamedTuple):
+    """Of a call, as far as a plan depends on it."""
+
+    backend: str
+    device: torch.device
+    residual: torch.dtype
+    autocast: torch.dtype | None
+    mixed: tuple[str, ...] | None  # the adapters of a mixed batch
+    few_rows: bool  # which a tuned route goes by
+
+
+class Block:
+    """A plan, and where its tensors are found."""
+
+    def __init__(self, plan: Any, reader: Reader, setting: Setting) -> None:
+        self.plan, self.entries, self.mixed = plan, reader.entries, reader.mixed
+        self.holders, self.names = [entry.holder for entry in self.entries], [entry.name for entry in self.entries]
+        self.quantised, tensors = reader.quantised, self.parameters()
+        own = [(place, self.entries[place], tensor) for place, tensor in enumerate(tensors)]
+        for place, entry, tensor in own:
+            (self._check_4bit if place in self.quantised else _check)(entry, tensor, setting)
+        self.casts = [place for place, entry, tensor in own if _is_cast(entry, tensor, setting)]
+        self.trains_base = any(t.requires_grad and entry.kind not in ("lora", "adapter") for _, entry, t in own)
+
+    def _check_4bit(self, entry: Entry, weight: Any, setting: Setting) -> None:
+        state, dtype = getattr(weight, "quant_state", None), setting.autocast or setting.residual
+        layer: Any = next(layer for layer in self.quantised.values() if layer.weight is weight)
+        usual = state is not None and tuple(state.shape) == entry.shape and weight.device == setting.device
+        if not (usual and layer.compute_type_is_set and layer.compute_dtype == dtype):
+            raise Unfused(f"a 4-bit layer is not quantised yet, or does not compute in {dtype}")
+
+    def parameters(self) -> list[Any]:
+        return list(map(dict.get, self.holders, self.names))
+
+    def weights(self, tensors: list[Any], adapter: Any, batch: int) -> Weights:
+        dtype, quantised, gathered = self.plan.dtype, {}, {}
+        for place in self.casts:
+            tensors[place] = tensors[place].to(dtype)
+        for place in self.quantised:
+            weight, tensors[place] = tensors[place], None
+            quantised[place] = weight.quant_state.shape.numel(), functools.partial(_dequantised, weight)
+        for place, named in self.mixed.items():
+            gathered[place] = functools.partial(_gathered, adapter, named, batch)
+        return Weights((*tensors, None), quantised, gathered)
+
+
+def _dequantised(weight: Any, buffer: Tensor) -> Tensor:
+    state, dequantise = weight.quant_state, sys.modules["bitsandbytes.functional"].dequantize_4bit
+    if state.dtype != buffer.dtype or buffer.is_cpu:  # bitsandbytes fills no buffer on a CPU
+        return dequantise(weight.data.view(-1, 1), state).to(buffer.dtype)
+    return dequantise(weight.data.view(-1, 1), state, out=buffer)
+
+
+def _gathered(batch: Any, named: Named, rows: int, x: Tensor, y: Tensor) -> Tensor:
+    return batch.update(named, x.view(rows, -1, x.shape[1]), y.view(rows, -1, y.shape[1])).view(y.shape)
+
+
+def _check(entry: Entry, tensor: Tensor, setting: Setting) -> None:
+    if type(tensor) not in (nn.Parameter, Tensor) or tensor.device != setting.device or not tensor.is_contiguous():
+        raise Unfused(f"a parameter is a {type(tensor).__name__} on {tensor.device}, or is not dense")
+    dtype = setting.autocast or setting.residual
+    stays_wide = entry.kind in ("lora", "adapter") and tensor.dtype == torch.float32
+    converted = tensor.dtype in choice.KERNEL_DTYPES and setting.autocast
+    if entry.kind == "norm" and setting.residual != torch.float32:  # a wider one could widen the residual stream
+        converted = None
+    if tensor.shape != entry.shape or not (tensor.dtype == dtype or stays_wide or converted):
+        raise Unfused(f"a parameter of shape {list(tensor.shape)} is in {tensor.dtype}, and the input in {dtype}")
+
+
+def _is_cast(entry: Entry, tensor: Tensor, setting: Setting) -> bool:
+    """Before the block. That casts a frozen weight itself, so that backward keeps no copy."""
+    if tensor.dtype == (setting.autocast or setting.residual) or entry.kind in ("weight", "norm"):
+        return False
+    by_cublas = setting.backend == "triton" and entry.rank > NARROW_RANK and (setting.autocast or entry.kind != "lora")
+    return bool(entry.kind == "bias" or by_cublas or tensor.dtype != torch.float32)
+
+
+class Plan(NamedTuple):
+    attention: Any  # the module
+    call: parity.AttentionCall
+    before: Block
+    after: Block
+    seeds: int
+    width: int
+
+
+def _linears(reader: Reader, modules: Sequence[nn.Module], width: int, setting: Setting) -> Linears:
+    members = tuple(reader.linear(module, width) for module in modules)
+    downs = [reader.entries[linear.down] for linear in members if linear.down != ABSENT]
+    ranks, route = tuple(entry.shape[0] for entry in downs), "vendor"
+    if len({entry.holder[entry.name].dtype for entry in downs}) > 1:
+        raise Unfused("the LoRAs of one input differ in dtype")
+    if ranks and (limit := kernel_limit(max(ranks), max(width, *(linear.out for linear in members)))):
+        raise Unfused(limit)
+    for place in (place for linear in members if linear.down != ABSENT for place in (linear.down, linear.up)):
+        reader.entries[place] = reader.entries[place]._replace(rank=max(ranks))
+    if ranks and setting.backend == "triton" and not reader.quantised:
+        rows = torch.empty(1 if setting.few_rows else 1 << 20, 0, dtype=reader.dtype)
+        route = tuning.route(setting.device, route_key(rows, max(ranks))) or route
+    return Linears.of(members, ranks, route)
+
+
+def _before(parts: Parts, reader: Reader, width: int, size: int, setting: Setting) -> BeforeAttention:
+    norm = reader.norm(parts.attention_norm, width) if parts.pre_norm else None
+    qkv = _linears(reader, parts.qkv, width, setting)
+    return BeforeAttention(reader.dtype, norm, qkv, size, reader.rotary(parts, size) if parts.pre_norm else None)
+
+
+def _after(parts: Parts, reader: Reader, width: int, attended: int, setting: Setting) -> AfterAttention:
+    if (activation := blocks.activation_of(parts.activation)) is None:
+        raise Unfused(f"its {type(parts.activation).__name__} is no fused activation")
+    output, first = _linears(reader, [parts.output], attended, setting), _linears(reader, parts.first, width, setting)
+    last = _linears(reader, [parts.last], first.members[0].out, setting)
+    if {output.members[0].out, last.members[0].out} != {width} or len({own.out for own in first.members}) > 1:
+        raise Unfused("its matrices' sizes do not fit together")
+    if parts.pre_norm:
+        output_norm, last_norm = (end and reader.norm(end, width) for end in (parts.attention_end, parts.ffn_end))
+        norm = reader.norm(parts.ffn_norm, width)
+    else:
+        output_norm, norm = None, reader.norm(parts.attention_norm, width, parts.attention_end)
+        last_norm = reader.norm(parts.ffn_norm, width, parts.ffn_end)
+    adapter = reader.parallel_adapter(parts.adapter_host, width)
+    if adapter is not None and (limit := kernel_limit(reader.entries[adapter.down].shape[0], width)):
+        raise Unfused(limit)
+    return AfterAttention(
+        reader.dtype, parts.pre_norm, output, output_norm, norm, first, activation, last, last_norm, adapter
+    )
+
+
+def _check_dtypes(parts: Parts, setting: Setting) -> None:
+    """The residual stream has to keep its dtype through the layer's own code."""
+    widens = setting.autocast and not parts.pre_norm and setting.device.type not in blocks.NORMS_KEEP_DTYPE
+    if setting.residual != torch.float32 and (widens or setting.autocast not in (None, setting.residual)):
+        raise Unfused(f"autocast turns its input of {setting.residual} into float32")
+
+
+def _is_trusted(block: Block, setting: Setting, width: int, named: bool) -> bool:
+    """On a GPU, a block's first use is checked as a whole, so the very kernels that it will launch are."""
+    if setting.device.type not in trust.CHECKED_DEVICES:
+        return True
+    converted = *block.casts, *block.quantised
+    dtypes = [block.plan.dtype if place in converted else t.dtype for place, t in enumerate(block.parameters())]
+    described = tuple((entry.kind, entry.shape, dtype) for entry, dtype in zip(block.entries, dtypes, strict=True))
+    variant = trust.variant(plan=block.plan, tensors=described, width=width)
+    kernel = "a fused layer", setting.backend, setting.device, setting.residual
+    return choice.is_trusted(*kernel, named, "the layer's modules one by one", variant)
+
+
+def plan_layer(
+    layer: nn.Module, snapshot: Snapshot, sublayers: tuple[SubLayer, SubLayer], head_size: str, adapter: Any,
+    setting: Setting,
+) -> Plan:  # fmt: skip
+    """Raises `Unfused`."""
+    if found := user_code.fault_in(snapshot.modules):
+        raise Unfused(f"a {type(found[0]).__name__} in it {found[1].partition(',')[0]}")
+    if not user_code.is_library_code(type(layer)):
+        raise Unfused("it has a forward of its own")
+    if (parts := parts_of(layer, *sublayers)) is None or getattr(layer, "chunk_size_feed_forward", 0):
+        raise Unfused("it lacks a part that its family names, or chunk_size_feed_forward is set")
+    size, width = operator.attrgetter(head_size)(parts.attention), getattr(parts.qkv[0], "in_features", 0)
+    if not 0 < width <= WIDEST_NORM:
+        raise Unfused(f"the kernels take layers up to {WIDEST_NORM} wide")
+    first, second = (Reader(adapter, setting.autocast or setting.residual) for _ in range(2))
+    before = _before(parts, first, width, size, setting)
+    after = _after(parts, second, width, before.qkv.members[0].out, setting)
+    check_nothing_is_passed_over(snapshot.modules, adapter, first.read | second.read)
+    _check_dtypes(parts, setting)
+    both = Block(before, first, setting), Block(after, second, setting)
+    if isinstance(call := parity.attention_call(layer, parts, *sublayers, size), str):
+        raise Unfused(call)
+    if not all(_is_trusted(block, setting, width, choice.requested_backend() != "auto") for block in both):
+        raise Unfused("a kernel failed its first check")
+    return Plan(parts.attention, call, *both, before.seeds + after.seeds, width)

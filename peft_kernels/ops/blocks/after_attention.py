@@ -1,0 +1,138 @@
+"""From the attention's result to a layer's output: the output projection, the FFN, both residuals and their norms.
+
+Backward keeps the sums and the FFN's first matmuls, and makes the norm's and the activation's results again.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from peft_kernels.ops import recipes
+from peft_kernels.ops.blocks import node
+from peft_kernels.ops.blocks.plan import BESIDE_FFN, AfterAttention, Norm, Seeds, Weights
+from peft_kernels.ops.blocks.steps import Maybe, Steps
+
+NextNorm = tuple[Norm, Tensor] | None  # the next layer's RMSNorm and its weight, which the last residual add joins
+
+
+def _forward(
+    plan: AfterAttention, steps: Steps, attended: Tensor, residual: Tensor, seeds: Seeds, next_norm: NextNorm
+) -> tuple[Tensor, Maybe]:
+    [y], saved = steps.linears(plan.output, attended, seeds), steps.saved
+    if plan.output_norm is not None:
+        saved.append(y)
+        y = steps.norm(plan.output_norm, y)
+    normed, total, seed = steps.add_norm(plan.norm, y, residual, seeds)
+    x, residual = node.cast(normed, plan.dtype), total if plan.pre_norm else normed
+    first = steps.linears(plan.first, x, seeds)
+    if plan.adapter is not None and not plan.pre_norm:
+        residual = steps.adapter(plan.adapter, x, residual, seeds)
+    [y] = steps.linears(plan.last, steps.activate(plan.activation, *first), seeds)
+    if plan.adapter is not None and plan.pre_norm:
+        y = steps.adapter(plan.adapter, x, y, seeds)
+    if (gathered := steps.weights.gathered.get(BESIDE_FFN)) is not None:
+        y, residual = (gathered(x, y), residual) if plan.pre_norm else (y, gathered(x, residual))
+    saved += *first, total, seed
+    if plan.last_norm is not None and not plan.pre_norm:
+        out, total, seed = steps.add_norm(plan.last_norm, y, residual, seeds)
+        saved += total, seed
+        return out, total
+    if plan.last_norm is not None:
+        saved.append(y)
+        y = steps.norm(plan.last_norm, y)
+    if next_norm is None:
+        return y.add_(residual) if y.dtype is residual.dtype else residual + y, None
+    steps.tensors = next_norm[1], None
+    normed, total, _ = steps.add_norm(next_norm[0]._replace(weight=0), y, residual, seeds)
+    return total, normed
+
+
+class AfterAttentionNode(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Any, ...], attended: Tensor, residual: Tensor, *tensors: Maybe) -> Any:
+        plan, backend, weights, *rest = call
+        rows, ctx.attended = node.as_rows(attended, residual.shape[0]), attended.shape
+        out, other = _forward(plan, steps := Steps(backend, weights, []), rows, residual, *rest)
+        node.remember(ctx, plan, backend, weights, residual)
+        ctx.remakes = None
+        ctx.save_for_backward(rows if plan.output.updated else None, *tensors, *steps.saved)
+        if other is not None:
+            ctx.mark_non_differentiable(other)
+        return out, other
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Maybe, _: None) -> tuple[Maybe, ...]:
+        return node.differentiate(ctx, _backward, 3, (d_out,))
+
+
+def _backward(ctx: Any, steps: Steps, attended: Maybe, d_out: Maybe) -> tuple[Maybe, ...]:
+    if d_out is None:
+        return None, None
+    plan, (wants_attended, wants_residual), saved = ctx.plan, ctx.needs_input_grad[1:3], steps.saved
+    dtype, d_out = plan.dtype, d_out.contiguous()
+    if not plan.pre_norm:
+        seed, total = saved.pop(), saved.pop()
+        d_residual, d_y = steps.norm_backward(plan.last_norm, total, d_out, dtype, seed)
+    elif plan.last_norm is not None:
+        d_residual, d_y = d_out, steps.norm_backward(plan.last_norm, saved.pop(), node.cast(d_out, dtype), dtype)[0]
+    else:
+        d_residual, d_y = d_out, node.cast(d_out, dtype)
+
+    seed, total = saved.pop(), saved.pop()
+    first = [saved.pop() for _ in plan.first.members][::-1]
+    x: Any = node.cast(steps.norm(plan.norm, total), dtype) if plan.first.updated or plan.adapter else None
+    in_place = not plan.pre_norm and d_residual.dtype is dtype  # the norm's result was both x and the residual
+    d_x = d_residual if in_place else None
+    if plan.adapter is not None and plan.pre_norm:
+        d_x = steps.adapter_backward(plan.adapter, x, d_y, False)
+    activated = steps.activate(plan.activation, *first) if plan.last.updated else None
+    steps.linears_backward(plan.last, activated, (d_y,), d_activated := torch.empty_like(first[0]))
+    if plan.adapter is not None and not plan.pre_norm:
+        d_x = steps.adapter_backward(plan.adapter, x, node.cast(d_residual, dtype), in_place)
+    del activated
+    d_first = steps.activate_backward(plan.activation, d_activated, *first)
+    del d_activated, first
+    if not (wants_attended or wants_residual or steps.learns(plan.output)):
+        steps.linears_backward(plan.first, x, d_first, None)
+        return None, None
+    adds, d_x = d_x is not None, torch.empty_like(d_y) if d_x is None else d_x
+    steps.linears_backward(plan.first, x, d_first, d_x, adds)
+
+    if not (plan.pre_norm or in_place):
+        d_x = d_residual.add_(d_x)
+    d_residual, d_y = steps.norm_backward(plan.norm, total, d_x, dtype, seed, d_residual if plan.pre_norm else None)
+    if plan.output_norm is not None:
+        d_y = steps.norm_backward(plan.output_norm, saved.pop(), d_y, dtype)[0]
+    d_attended = d_y.new_empty(ctx.attended) if wants_attended else None
+    steps.linears_backward(plan.output, attended, (d_y,), None if d_attended is None else d_attended.view(len(d_y), -1))
+    return d_attended, d_residual if wants_residual else None
+
+
+_apply = node.direct(AfterAttentionNode)
+
+
+def after_attention(
+    plan: AfterAttention, backend: str, weights: Weights, attended: Tensor, residual: Tensor, seeds: Seeds,
+    next_norm: NextNorm = None,
+) -> tuple[Tensor, Maybe]:  # fmt: skip
+    """The layer's output, [rows, width]. With it comes the sum that a post-LN layer made it of, or its `next_norm`."""
+    if not torch.is_grad_enabled():
+        rows = node.as_rows(attended, residual.shape[0])
+        return _forward(plan, Steps(backend, weights, []), rows, residual, seeds, next_norm)
+    return _apply((plan, backend, weights, seeds, next_norm), attended, residual, *weights.tensors)
+
+
+def _norm_again(backend: str, norm: Norm, total: Tensor, weight: Tensor, bias: Maybe) -> Tensor:
+    return Steps(backend, Weights((weight, bias)), []).norm(norm._replace(weight=0, bias=1), total)
+
+
+def attach_recipe(plan: Any, backend: str, weights: Weights, out: Tensor, total: Maybe, sharded: bool) -> None:
+    """A LoRA that reads a post-LN layer's output then keeps nothing more. FSDP frees the norm's weights meanwhile."""
+    norm = plan.last_norm
+    make, own = partial(_norm_again, backend, norm), (weights.tensors[norm.weight], weights.tensors[norm.bias])
+    if sharded or type(own[0]) is not torch.nn.Parameter:
+        recipes.attach(out, make, total, parameters=own)
+    else:
+        recipes.attach(out, make, total, *own)

@@ -1,0 +1,118 @@
+"""What a block computes. A plan holds no tensor: it names each by its place among the block's `Weights`.
+
+Whoever makes a plan has checked shapes, dtypes and devices, and nothing checks them again.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+ABSENT = -1  # the place of the None that ends a block's tensors
+BESIDE_FFN = -2  # among `Weights.gathered`, the rows' adapters
+
+
+class Linear(NamedTuple):
+    """A frozen linear layer, perhaps with a LoRA."""
+
+    out: int
+    weight: int
+    bias: int = ABSENT
+    down: int = ABSENT
+    up: int = ABSENT
+    scale: float = 1.0
+    dropout: float = 0.0
+
+
+class Linears(NamedTuple):
+    """Up to three of them that read one input."""
+
+    members: tuple[Linear, ...]
+    updated: tuple[int, ...]  # those that have a LoRA
+    hidden_width: int  # of their rank-r activations together
+    drops: bool
+    route: str
+
+    @classmethod
+    def of(cls, members: tuple[Linear, ...], ranks: tuple[int, ...], route: str = "vendor") -> "Linears":
+        updated = tuple(index for index, linear in enumerate(members) if linear.down != ABSENT)
+        width = sum((rank + 7) // 8 * 8 for rank in ranks)
+        return cls(members, updated, width, any(linear.dropout for linear in members), route)
+
+
+class Norm(NamedTuple):
+    weight: int
+    bias: int
+    eps: float
+    rms: bool
+    shift: float = 0.0  # is added to the weight
+    dropout: float = 0.0  # of what joins the residual here
+
+
+class Rotary(NamedTuple):
+    """RoPE, perhaps after an RMSNorm over each head."""
+
+    q_weight: int = ABSENT
+    k_weight: int = ABSENT
+    eps: float = 0.0
+    shift: float = 0.0
+
+
+class Adapter(NamedTuple):
+    """A bottleneck beside the FFN."""
+
+    down: int
+    up: int
+    down_bias: int
+    up_bias: int
+    scale: float
+    activation: str
+    dropout: float
+
+
+class BeforeAttention(NamedTuple):
+    """From the layer's input to q, k and v."""
+
+    dtype: torch.dtype  # of the matmuls' operands. The residual stream has that, or float32
+    norm: Norm | None
+    qkv: Linears
+    head_size: int
+    rotary: Rotary | None
+
+    @property
+    def seeds(self) -> int:
+        return int(self.qkv.drops)
+
+
+class AfterAttention(NamedTuple):
+    """From the attention's result and the layer's input to the layer's output."""
+
+    dtype: torch.dtype
+    pre_norm: bool
+    output: Linears
+    output_norm: Norm | None  # Gemma's, before the residual
+    norm: Norm  # between the two sub-layers
+    first: Linears  # the FFN's activated matrix, and then the one that it gates, if any
+    activation: str
+    last: Linears
+    last_norm: Norm | None  # after the residual; or with `pre_norm`, before it
+    adapter: Adapter | None
+
+    @property
+    def seeds(self) -> int:
+        parts = self.norm, self.last_norm, self.adapter
+        return self.output.drops + self.first.drops + self.last.drops + sum(bool(p and p.dropout) for p in parts)
+
+
+class Weights(NamedTuple):
+    """Of one call."""
+
+    tensors: tuple[Tensor | None, ...]
+    # By the place of a linear layer's weight, which is None there. It is given a buffer of the weight's size to fill.
+    quantised: Mapping[int, tuple[int, Callable[[Tensor], Tensor]]] = {}
+    # By the same place, and without gradients: adds each row's own update of its first argument to its second.
+    gathered: Mapping[int, Callable[[Tensor, Tensor], Tensor]] = {}
+
+
+Seeds = Iterator[Tensor]  # one for each dropout, in the order in which the layer's own modules would draw them
