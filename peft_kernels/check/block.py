@@ -50,7 +50,7 @@ class Block:
         return found
 
     def _smooth(self) -> Any:
-        """In float32 an input next to zero may fall on the other side of a ReLU, so a smooth function stands for that."""
+        """In float32 an input next to zero may fall on the other side of a ReLU, so GELU stands for that."""
         plan = self.plan
         if isinstance(plan, BeforeAttention) or plan.dtype != torch.float32:
             return plan

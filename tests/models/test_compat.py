@@ -57,6 +57,10 @@ def test_a_module_keeps_its_parts_in_dictionaries():
 def test_every_kind_of_hook_is_seen(kind):
     with getattr(module := nn.ReLU(), f"register_{kind}_hook")(print):
         assert torch_compat.hooks(module) == [print]
+        parts, hooks, rest = torch_compat.attribute_names(module)
+        assert [hook for name in hooks for hook in vars(module)[name].values()] == [print]
+        assert vars(module)[parts] is torch_compat.children(module) and {"training", "inplace"} < set(rest)
+        assert torch_compat.plain_attributes(module) == [module.inplace]
         assert torch_compat.pre_hooks(module) == [print] * (kind == "forward_pre")
     with getattr(nn.modules.module, f"register_module_{kind}_hook")(print):
         assert torch_compat.has_global_hooks()

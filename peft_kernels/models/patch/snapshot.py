@@ -1,13 +1,13 @@
 """A cheap key for all that a layer is made of, so that what was found out about it need not be found out again.
 
-It holds each module's class, attributes, hooks and parts by identity, and the comparison runs in C. The parameters have
+It holds each module's class, attributes, hooks and parts, and the comparison runs in C. The parameters have
 a key of their own: FSDP2 exchanges them around every call, and `.to()` changes them in place.
 """
 
 import itertools
 import operator
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -23,6 +23,15 @@ _KIND = operator.attrgetter("__class__", "dtype", "device", "shape", "requires_g
 _FORWARD = operator.attrgetter("forward")
 
 
+def _watched(module: nn.Module) -> dict[str, object]:
+    """The attributes that decide what a call of it does, as they are now. Nothing calls a mere container."""
+    own, (parts, hooks, rest) = vars(module), torch_compat.attribute_names(module)
+    if type(module) in (nn.ModuleDict, nn.ParameterDict, nn.ModuleList):
+        hooks, rest = (), ("training",)
+    copies = {name: own[name].copy() for name in (parts, *hooks)}
+    return copies | {name: own[name] for name in rest if type(own[name]) is not Snapshots}
+
+
 class Snapshot:
     """It holds neither the layer nor the layer's own dictionary, which would be a reference cycle."""
 
@@ -30,27 +39,40 @@ class Snapshot:
         self.adapter, self.modules = adapter, modules_in([layer], adapter)[1:]
         self.memo: dict[object, Any] = {}  # for what holds as long as the snapshot does
         everything, kind = [layer, *self.modules], original_class(layer)
-        containers = [found for module in everything for found in torch_compat.containers(module)]
-        configs = {id(c): c for m in everything if isinstance(c := vars(m).get("config"), PreTrainedConfig)}
-        owners = *self.modules, *configs.values(), kind, sys.modules.get(kind.__module__, kind)
-        filled = (*map(vars, owners), *filter(None, containers))
-        self.views: list[Collection[object]] = [c.values() if hasattr(c, "values") else c for c in filled]
-        self.empty = [container for container in containers if not container]
-        self.classes = list({base for m in everything for base in (type(m), original_class(m))})
+        watched = list(map(_watched, everything))
+        self.dicts, self.getters = list(map(vars, self.modules)), [operator.itemgetter(*own) for own in watched]
+        self.attributes = [tuple(own.values()) for own in watched]
+
+        values = [value for module in everything for value in torch_compat.plain_attributes(module)]
+        containers = [value for value in values if type(value) in (dict, list, set)]  # such as peft's scalings
+        self.views = [own.values() if type(own) is dict else own for own in containers if own]
+        self.empty = [own for own in containers if not own]
         parts = (part for module in everything for part in torch_compat.children(module).values())
         self.named = [torch_compat.children(part) for part in parts if type(part) is Named]
-        self.values = list(self._values(layer))
+        self.classes = list({base for module in everything for base in (type(module), original_class(module))})
+        self.objects = list(self._objects(layer))
 
-    def _values(self, layer: nn.Module) -> Iterator[object]:
-        own = [value for value in vars(layer).values() if type(value) is not Snapshots]
+        configs = {id(value): value for value in values if isinstance(value, PreTrainedConfig)}
+        self.namespaces = list(map(vars, (*configs.values(), kind, sys.modules.get(kind.__module__, kind))))
+        self.contents, self.sizes = list(map(dict, self.namespaces)), list(map(len, (vars(layer), *self.dicts)))
+
+    def _objects(self, layer: nn.Module) -> Iterator[object]:
+        """The last is the layer's class, so a longer or a shorter sequence differs there."""
         chosen = map(dict.get, self.named, itertools.repeat(self.adapter))
         kinds = map(type, self.modules), map(_FORWARD, self.classes)
-        return itertools.chain(own, *kinds, chosen, itertools.chain.from_iterable(self.views), (type(layer),))
+        return itertools.chain(*kinds, chosen, *self.views, (type(layer),))
 
     def holds(self, layer: nn.Module, adapter: str | None) -> bool:
-        """The last value is the layer's class, so a longer or a shorter sequence differs there."""
-        alike = adapter == self.adapter and not any(self.empty)
-        return alike and all(map(operator.is_, self._values(layer), self.values))
+        dicts = vars(layer), *self.dicts
+        if adapter != self.adapter or list(map(len, dicts)) != self.sizes or any(self.empty):
+            return False
+        try:
+            alike = (
+                list(map(operator.call, self.getters, dicts)) == self.attributes and self.namespaces == self.contents
+            )
+        except (KeyError, RuntimeError, ValueError):  # an attribute is gone, or is another tensor or array
+            return False
+        return alike and all(map(operator.is_, self._objects(layer), self.objects))
 
 
 class Signature:

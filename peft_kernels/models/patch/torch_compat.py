@@ -10,7 +10,8 @@ from torch.nn.modules import module as torch_module
 
 CALL, REPLICATE = "_call_impl", "_replicate_for_data_parallel"  # methods that an instance can override
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")  # by torch.compile, and by torch's checkpoint wrapper
-_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+_OF_ALL = frozenset(vars(nn.Module()))  # the attributes that every module has
 
 
 def children(module: nn.Module) -> dict[str, Any]:
@@ -43,11 +44,14 @@ def hooks(module: nn.Module) -> list[Callable[..., object]]:
     return [hook for kind in kinds for hook in kind.values()]
 
 
-def containers(module: nn.Module) -> list[Any]:
-    """Those that decide what a call of it does: its parts, its hooks, and the plain ones among its own attributes."""
-    own = [v for name, v in vars(module).items() if type(v) in (dict, list, set) and name not in _OF_EVERY_MODULE]
-    hooks = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
-    return [module._modules, *hooks, *own]
+def attribute_names(module: nn.Module) -> tuple[str, tuple[str, ...], tuple[str, ...]]:
+    """Of the dictionary of its parts, of those of its hooks, and of all else that a call of it may read."""
+    return "_modules", _HOOKS, ("training", "_parameters", *(name for name in vars(module) if name not in _OF_ALL))
+
+
+def plain_attributes(module: nn.Module) -> list[Any]:
+    """Without those that every module has."""
+    return [value for name, value in vars(module).items() if name not in _OF_ALL]
 
 
 def altered(modules: list[nn.Module]) -> list[nn.Module]:
