@@ -290,7 +290,10 @@ PYBIND11_MODULE(_C, m) {
   def("product", [](Reader& r, Set set, Items call) {
     LayerProduct p;
     Index depth, rows, cols;
-    r.read(call, input(p.a, p.M, p.K), Turnable{p.weight, depth, p.N, p.turned}, output(p.c, rows, cols), p.adds);
+    bool transposes;
+    r.read(call, input(p.a, p.M, p.K), Turnable{p.weight, depth, p.N, p.turned}, transposes, p.bias,
+           output(p.c, rows, cols), p.adds);
+    if (transposes) std::swap(depth, p.N), p.turned = !p.turned;
     if (depth != p.K || rows != p.M || cols != p.N) {
       const py::str message("a matmul of [{}, {}] and [{}, {}] does not give [{}, {}]");
       throw py::value_error(std::string(message.format(p.M, p.K, depth, p.N, rows, cols)));

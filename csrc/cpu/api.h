@@ -160,9 +160,9 @@ struct LossOutput {
   float *losses, *lse;
 };
 
-// c [M, N] = a [M, K] times the weight, which is [K, N], or [N, K] if turned.
+// c [M, N] = a [M, K] times the weight, which is [K, N], or [N, K] if turned; plus the bias, if any.
 struct LayerProduct {
-  Tensor a, weight, c;
+  Tensor a, weight, bias, c;
   Index M, K, N;
   bool turned, adds;  // to what c holds
 };

@@ -23,6 +23,11 @@ void dot_products(const LayerProduct& p, int threads) {
     alignas(64) float results[DECODING * STRIPE];
     const Matrix to{results, STRIPE};
     p.adds ? load_rows(c.from(0, n), p.M, width, to) : fill_zero(to, p.M, width);
+    if (p.bias.data) {
+      alignas(64) float bias[STRIPE];
+      load_rows(rows_of(p.bias).from(0, n), 1, width, {bias, 0});
+      for (Index i = 0; i < p.M; ++i) add_rows({bias, 0}, 1, width, to.row(i));
+    }
     with_type(weight.dtype, [&](auto type) {
       constexpr Index size = sizeof(typename decltype(type)::Raw) / W;
       for (Index col = 0; col < width; col += 3)
@@ -68,13 +73,14 @@ void product(const LayerProduct& p, int threads) {
   const Rows a = rows_of(p.a), weight = rows_of(p.weight), c = rows_of(p.c);
   const bool direct = c.usable_in_place(p.N);
   parallel(threads, slabs * cdiv(p.M, height), [&](Tasks& tasks) {
-    const Buffer packed(step * slab);
+    const Buffer packed(step * slab), bias(p.bias.data ? slab : 0);
     const Scratch left(min(RUN, p.M), step), sums(height, slab, !direct);
     for (Index task; tasks.next(task);) {
       const Index n = task % slabs * slab, width = min(slab, p.N - n);
       const Index begin = task / slabs * height, rows = min(height, p.M - begin);
       const Matrix to = direct ? Matrix{(float*)c.from(begin, n).data, c.stride} : Matrix(sums);
       if (p.adds && !direct) load_rows(c.from(begin, n), rows, width, to);
+      if (bias) load_rows(rows_of(p.bias).from(0, n), 1, width, {bias, 0});
       for (Index k = 0; k < p.K; k += step) {
         const Index depth = min(step, p.K - k);
         const Panels tile = Panels::packed(packed, depth);
@@ -87,8 +93,8 @@ void product(const LayerProduct& p, int threads) {
             ahead.add(p.turned ? weight.from(n, k + depth) : weight.from(k + depth, n), p.turned ? width : next,
                       p.turned ? next : width);
           load_rows(a.from(begin + first, k), count, depth, left);
-          multiply(count, width, depth, Matrix(left), tile, to.from(first), {k || p.adds ? to.from(first) : Matrix{}},
-                   &ahead);
+          multiply(count, width, depth, Matrix(left), tile, to.from(first),
+                   {k || p.adds ? to.from(first) : Matrix{}, k ? nullptr : (float*)bias}, &ahead);
         }
       }
       if (!direct) store_rows(to, rows, width, c.from(begin, n));

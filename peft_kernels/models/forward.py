@@ -47,12 +47,12 @@ def begin_call(module: nn.Module, args: Args, kwargs: Arguments) -> tuple[Args, 
 
 def _plan_call(model: PreTrainedModel, args: Args, kwargs: Arguments, compiled: bool) -> tuple[Args, Arguments] | None:
     state, arguments, report = STATE[model], by_name(model, args, kwargs), list[str]()
-    context.update(ctx := current()._replace(unpadding=None, head=None, verified=False))
+    context.update(ctx := current()._replace(unpadding=None, head=None, verified=False, snapshots={}))
     fallback = "the model is compiled" if compiled else plan.call_fallback(model, arguments)
     fuses_loss = state.options.fused_loss and model.training and arguments.get("labels") is not None
     if fallback is None or fuses_loss:
         found = survey.survey(model)
-        context.update(ctx := ctx._replace(verified=found.verified and not compiled))
+        context.update(ctx := ctx if compiled else ctx._replace(verified=found.verified, snapshots=found.snapshots))
         fallback = found.fallback or fallback
     if fallback is None or fuses_loss:
         head = verified_head(model, found.key)

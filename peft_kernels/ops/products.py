@@ -46,9 +46,19 @@ def takes(rows: int, weight: Tensor) -> bool:
 def multiply(a: Tensor, b: Tensor, out: Tensor, adds: bool = False) -> Tensor:
     """`out = a b`, or `out += a b`, where `out` is dense. Where our kernel takes it, the others may be float32."""
     if b.is_cpu and takes(a.shape[0], b) and a.numel() and b.numel():
-        native.run("product", (a, b, out, adds))
+        native.run("product", (a, b, False, None, out, adds))
         return out
     return out.addmm_(a, b) if adds else torch.mm(a, b, out=out)
+
+
+def project(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, adds: bool = False) -> None:
+    """The same for `x weight^T + bias`. With `adds` there is no bias."""
+    if weight.is_cpu and takes(x.shape[0], weight) and x.numel() and weight.numel():
+        native.run("product", (x, weight, True, bias, out, adds))
+    elif adds:
+        out.addmm_(x, weight.T)
+    else:
+        torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)
 
 
 def _empty_output(x: Tensor, weight: Tensor, bias: Tensor | None) -> list[Tensor]:
@@ -62,7 +72,7 @@ def _rows(x: Tensor) -> Tensor:
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> list[Tensor]:
     [y] = _empty_output(x, weight, bias)
-    multiply(_rows(x), weight.T, _rows(y if bias is None else y.copy_(bias)), adds=bias is not None)
+    project(_rows(x), weight, bias, _rows(y))
     return [y]
 
 

@@ -11,7 +11,7 @@ from peft_kernels.models.adapters.registry import choice_in
 from peft_kernels.models.patch import dispatch, hf_compat, torch_compat
 from peft_kernels.models.patch.context import current
 from peft_kernels.models.patch.patch_set import Slot
-from peft_kernels.models.patch.snapshot import snapshot_of
+from peft_kernels.models.patch.snapshot import Snapshot, snapshot_of
 from peft_kernels.models.patch.state import LAYER, STATE, StackPlan
 from peft_kernels.models.spec import user_code
 from peft_kernels.models.spec.families import FAMILIES
@@ -25,6 +25,7 @@ class Survey(NamedTuple):
     verified: bool  # of its layers
     fallback: str | None  # why no call can be unpadded
     key: int  # it changes when a module is replaced
+    snapshots: dict[nn.Module, Snapshot]  # of its layers, where they hold for the whole call
 
 
 class _Layer(NamedTuple):
@@ -43,13 +44,17 @@ def _is_users_wrapper(forward: object) -> bool:
     return not user_code.is_from(forward, "transformers.", "trl.", "accelerate.", "torch.")
 
 
-def _model_fallback(model: PreTrainedModel) -> str | None:
+def _has_users_forward(model: PreTrainedModel) -> bool:
     forward = inspect.unwrap(vars(model).get("forward", type(model).forward), stop=_is_users_wrapper)
+    return not user_code.is_library_code(type(model)) or _is_users_wrapper(forward)
+
+
+def _model_fallback(model: PreTrainedModel) -> str | None:
     if not STATE[model].options.unpad:
         return "unpad=False"
     if not FAMILIES[model.config.model_type].adaptable:
         return "its family's description does not name the sub-layers' matrices"
-    if not user_code.is_library_code(type(model)) or _is_users_wrapper(forward):
+    if _has_users_forward(model):
         return f"{type(model).__name__} has no head that we know, so any position may be read"
     if hf_compat.OWN_LOSS in vars(model):
         return "the model has a loss_function of its own, which may read any position"
@@ -65,8 +70,7 @@ def _downstream(model: PreTrainedModel, outside: list[nn.Module]) -> list[nn.Mod
     return [module for module in outside if module not in before and not isinstance(module, nn.Embedding)]
 
 
-def _look_at(layer: nn.Module, adapter: object) -> _Layer:
-    snapshot = snapshot_of(layer, adapter)
+def _look_at(layer: nn.Module, snapshot: Snapshot) -> _Layer:
     if (found := snapshot.memo.get(_Layer)) is None:
         wrappers = torch_compat.checkpoint_wrappers(modules := [layer, *snapshot.modules])
         snapshot.memo[_Layer] = found = _Layer(
@@ -80,14 +84,16 @@ def _look_at(layer: nn.Module, adapter: object) -> _Layer:
 
 def survey_layers(root: nn.Module, lists: list[nn.ModuleList], adapter: object) -> Survey:
     """torch's checkpoint wrapper replays from its arguments alone, and only a whole layer's hold the context."""
-    found = [_look_at(layer, adapter) for layers in lists for layer in layers.children()]
+    snapshots = {layer: snapshot_of(layer, adapter) for layers in lists for layer in layers.children()}
+    found = list(map(_look_at, snapshots, snapshots.values()))
     partly = any(layer.partly_checkpointed for layer in found)
     if partly and torch.is_grad_enabled() and not isinstance(current().adapter, str | None):
         raise ValueError("a part of a layer is checkpointed, and would lose adapter_names; checkpoint whole layers")
     suspect = any(layer.has_users_code for layer in found)
     fallback = user_code.find(root, user_code.modules_in(lists, adapter) if suspect else list(lists))
     replays = not (partly or any(layer.reentrant for layer in found))
-    return Survey(replays and not fallback, fallback, hash(frozenset().union(*(layer.kinds for layer in found))))
+    kinds = frozenset[type]().union(*(layer.kinds for layer in found))
+    return Survey(replays and not fallback, fallback, hash(kinds), snapshots)
 
 
 def survey(model: PreTrainedModel) -> Survey:
@@ -99,7 +105,8 @@ def survey(model: PreTrainedModel) -> Survey:
     if partitioned := STATE[model].options.unpad and dispatch.is_partitioned(model):
         dispatch.warn_of_partitions()
     fallback = _model_fallback(model) or (dispatch.ZERO_3 if partitioned else in_layers)
-    if fallback is None and user_code.find(model, outside):
+    if (around := user_code.find(model, outside)) and fallback is None:
         fallback = user_code.find(model, _downstream(model, outside))
     base = [(id(module), type(module)) for module in user_code.modules_in([model], None, lists)]
-    return Survey(inside.verified and not in_layers, fallback, hash((inside.key, *base)))
+    snapshots = {} if in_layers or around or _has_users_forward(model) else inside.snapshots
+    return Survey(inside.verified and not in_layers, fallback, hash((inside.key, *base)), snapshots)

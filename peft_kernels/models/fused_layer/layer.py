@@ -69,11 +69,11 @@ def planned(layer: nn.Module, device: torch.device, dtype: torch.dtype, rows: in
         return "a global module hook is set, or it is a replica of DataParallel"
     mixed = None if isinstance(adapter, str) else adapter.names
     setting = Setting(backend, device, dtype, autocast, mixed, rows <= FEW_ROWS and backend == "triton")
-    snapshot = snapshot_of(layer, adapter)
+    snapshot = current().snapshots.get(layer) or snapshot_of(layer, adapter)
     if (known := snapshot.memo.get(setting)) is not None and known[0].holds():
         plan = known[1]
     else:
-        signature = Signature(snapshot.modules)
+        signature = Signature((snapshot := snapshot_of(layer, adapter)).modules)
         try:
             plan = plan_layer(layer, snapshot, *DESCRIPTION[layer][:2], adapter, setting)
         except Unfused as reason:
@@ -160,7 +160,7 @@ def _run(layer: nn.Module, x: Tensor, kwargs: Arguments) -> Tensor | str:
     second, weights = plan.after.plan, plan.after.weights(after, adapter, batch)
     joined = _next_norm(layer, x) if context.verified and second.pre_norm else None
     out, other = after_attention(
-        second, backend, weights, node.cast(attended[0], second.dtype), residual, seeds, joined
+        second, backend, weights, node.cast(attended, second.dtype), residual, seeds, joined
     )
     if context.verified and not second.pre_norm:
         attach_recipe(second, backend, weights, out, other, torch_compat.is_sharded(layer))

@@ -14,8 +14,7 @@ from peft_kernels.ops.blocks.steps import Maybe, Steps
 
 def is_plain_eager(*tensors: Tensor) -> bool:
     """Whether no tracer, mode, transform or special kind of tensor has to see the ops of a call."""
-    transformed = torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
-    return not (transformed or registration._needs_dispatcher(tensors))
+    return registration.is_plain(tensors)
 
 
 def direct(function: Any) -> Callable[..., Any]:
@@ -54,7 +53,7 @@ class _NoSecondDerivative(torch.autograd.Function):
 
 
 def differentiate(ctx: Any, backward: Callable[..., Any], first: int, incoming: tuple[Maybe, ...]) -> tuple[Maybe, ...]:
-    """A node's inputs are its call, some activations, and from `first` on the weights. It saved one input before those."""
+    """A node's inputs are its call, activations, and from `first` on the weights. It saved one activation first."""
     wanted, (x, *saved) = ctx.needs_input_grad[first:], recipes.saved(ctx)
     steps = Steps(ctx.backend, Weights(tuple(saved[: len(wanted)]), ctx.quantised), saved, wanted)
     if not torch.is_grad_enabled():

@@ -26,15 +26,6 @@ def _launchers(backend: str) -> SimpleNamespace:
     return SimpleNamespace(**{op: launcher(op, backend) for op in ops})
 
 
-def _affine(x: Tensor, weight: Tensor, bias: Maybe, out: Tensor) -> None:
-    if bias is None:
-        products.multiply(x, weight.T, out)
-    elif products.takes(x.shape[0], weight):
-        products.multiply(x, weight.T, out.copy_(bias), True)
-    else:
-        torch.addmm(bias, x, weight.T, out=out)
-
-
 class Steps:
     """One pass over a block. Forward pushes what backward needs on `saved`, and backward pops it."""
 
@@ -79,9 +70,9 @@ class Steps:
             self.saved += hidden, call.seed
         for index, linear in enumerate(group.members):
             if linear.down == ABSENT:
-                _affine(x, self._weight(linear, x), self.tensors[linear.bias], outs[index])
+                products.project(x, self._weight(linear, x), self.tensors[linear.bias], outs[index])
             elif group.route == "vendor":
-                products.multiply(x, self._weight(linear, x).T, outs[index], True)
+                products.project(x, self._weight(linear, x), None, outs[index], True)
             if linear.weight in gathered:
                 outs[index] = gathered[linear.weight](x, outs[index])
         return outs
