@@ -160,7 +160,7 @@ def _run(layer: nn.Module, x: Tensor, kwargs: Arguments) -> Tensor | str:
     second, weights = plan.after.plan, plan.after.weights(after, adapter, batch)
     joined = _next_norm(layer, x) if context.verified and second.pre_norm else None
     out, other = after_attention(
-        second, backend, weights, node.cast(attended, second.dtype), residual, seeds, joined
+        second, backend, weights, node.cast(attended[0], second.dtype), residual, seeds, joined
     )
     if context.verified and not second.pre_norm:
         attach_recipe(second, backend, weights, out, other, torch_compat.is_sharded(layer))
