@@ -15,7 +15,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
 import peft_kernels as pk
-from peft_kernels.backends import native, trust
+from peft_kernels.backends import native, tracing, trust
 from peft_kernels.ops import products
 
 collect_ignore = ["checkpoint/saved"]  # its scripts run in environments of their own
@@ -99,6 +99,12 @@ def target(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_traces():
+    """One would go on calling what another test had patched."""
+    tracing.seen.clear()
 
 
 @pytest.fixture

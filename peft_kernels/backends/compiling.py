@@ -12,7 +12,7 @@ import torch
 import triton
 from triton.runtime.errors import OutOfResources
 
-from peft_kernels.backends import handles
+from peft_kernels.backends import handles, tracing
 
 PATIENCE = 0.5  # seconds; loading kernels from Triton's cache on disk takes less, and passes in silence
 
@@ -57,7 +57,8 @@ def in_parallel(run: Callable[[], object], device: torch.device) -> None:
     with ThreadPoolExecutor() as pool, contextlib.ExitStack() as stack:
         stack.callback(notice.cancel)
         stack.callback(setattr, _compiling, "kernels", None)
-        _compiling.kernels = kernels
+        stack.callback(setattr, tracing.thread, "paused", False)
+        _compiling.kernels, tracing.thread.paused = kernels, True
         # Backward has to stay on this thread, where launches are diverted.
         with triton.AsyncCompileMode(pool, ignore_errors=True), torch.autograd.set_multithreading_enabled(False):
             run()

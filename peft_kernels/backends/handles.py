@@ -1,11 +1,14 @@
 """Launching a compiled Triton kernel by its handle, without the JIT's binding of arguments to parameters."""
 
+from collections.abc import Hashable
 from typing import Any
 
 from triton import knobs
 from triton._C.libtriton import native_specialize_impl
 from triton.runtime import JITFunction, driver
 from triton.runtime.errors import OutOfResources
+
+from peft_kernels.backends import tracing, trust
 
 
 class _Handles:
@@ -35,10 +38,24 @@ class _Handles:
 _handles: dict[tuple[object, object], _Handles] = {}
 
 
+def _is_watched() -> bool:
+    """By a profiler. Each hook is a chain or a function."""
+    enter, leave = knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook
+    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
+
+
+def settings() -> Hashable | None:
+    """All but their arguments that decides which compiled kernels launchers choose. None while a profiler listens."""
+    device = None if knobs.runtime.interpret else driver.active.get_current_device()
+    own = device, knobs.runtime.debug, knobs.compilation.instrumentation_mode, trust.allows_tf32()
+    return None if _is_watched() else own
+
+
 def launch(kernel: Any, grid: tuple[int, ...], /, *args: Any, **constants: Any) -> None:
     """`kernel[grid](*args, **constants)`. The run-time arguments come first, and by position."""
+    recorder = tracing.thread.recorder
     if not isinstance(kernel, JITFunction):  # the interpreter's
-        kernel[grid](*args, **constants)
+        kernel[grid](*args, **constants) if recorder is None else recorder.launch(launch, kernel, grid, *args, **constants)
         return
     active, runtime = driver.active, knobs.runtime
     device = active.get_current_device()
@@ -53,12 +70,17 @@ def launch(kernel: Any, grid: tuple[int, ...], /, *args: Any, **constants: Any) 
         tuple(constants), tuple(constants.values()), runtime.debug, knobs.compilation.instrumentation_mode,
     )  # fmt: skip
     if (found := handles.compiled.get(key)) is None:
+        if recorder is not None:
+            recorder.faithful = False
         handles.first_launch(key, kernel, grid, args, constants)
         return
-    compiled, rest = found
-    stream, enter, leave = active.get_current_stream(device), runtime.launch_enter_hook, runtime.launch_exit_hook
-    if getattr(enter, "calls", enter) or getattr(leave, "calls", leave):  # a profiler's; each is a chain or a function
-        hooks = compiled.launch_metadata(grid, stream, *args, *rest), enter, leave
-    else:
-        hooks = None, None, None
-    compiled.run(*(*grid, 1, 1)[:3], stream, compiled.function, compiled.packed_metadata, *hooks, *args, *rest)
+    (compiled, rest), sizes = found, (*grid, 1, 1)[:3]
+    loaded = compiled.function, compiled.packed_metadata
+    if recorder is not None:
+        stream = tracing.Late(active.get_current_stream, device)
+        recorder.launch(compiled.run, *sizes, stream, *loaded, None, None, None, *args, *rest)
+        return
+    stream, hooks = active.get_current_stream(device), (None, None, None)
+    if _is_watched():
+        hooks = compiled.launch_metadata(grid, stream, *args, *rest), runtime.launch_enter_hook, runtime.launch_exit_hook
+    compiled.run(*sizes, stream, *loaded, *hooks, *args, *rest)

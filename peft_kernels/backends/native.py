@@ -12,6 +12,8 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from peft_kernels.backends import tracing
+
 ISA_VARIABLE = "PEFT_KERNELS_CPU_ISA"
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.bool: 3}  # as in csrc/cpu/api.h
 
@@ -57,4 +59,8 @@ def run(kernel: str, *arguments: Sequence[object]) -> None:
     """`arguments` are as csrc/bindings.cpp reads them. A dropout is a pair of its seed, or None, and its rate."""
     module = extension()
     # The thread count is passed because a new Python thread does not inherit OpenMP's.
-    getattr(module, kernel)(module.instruction_set(ISA_VARIABLE), torch.get_num_threads(), *arguments)
+    function, isa, threads = getattr(module, kernel), module.instruction_set(ISA_VARIABLE), torch.get_num_threads()
+    if (recorder := tracing.thread.recorder) is None:
+        function(isa, threads, *arguments)
+    else:
+        recorder.launch(function, isa, threads, *arguments)

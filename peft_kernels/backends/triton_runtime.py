@@ -11,7 +11,7 @@ import triton
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
-from peft_kernels.backends import tiles, trust, tuning
+from peft_kernels.backends import tiles, tracing, trust, tuning
 from peft_kernels.backends.tiles import Tile
 
 # Offsets inside a tile are int32, and a tile has at most 512 rows. Every other offset is int64.
@@ -71,6 +71,8 @@ def addressable(tensor: Tensor) -> Tensor:
 
 def on_device(like: Tensor) -> contextlib.AbstractContextManager[object]:
     elsewhere = like.is_cuda and like.get_device() != torch.cuda.current_device()
+    if elsewhere and tracing.thread.recorder is not None:
+        tracing.thread.recorder.faithful = False  # a trace does not switch devices
     return torch.cuda.device(like.device) if elsewhere else _HERE
 
 

@@ -144,6 +144,7 @@ def host_ms(case: GpuStep, rounds: int) -> dict[str, float]:
         models = {name: prepare(case, gpu_cases.base_of(case, CPU, DTYPE)) for name, prepare in contenders.items()}
         autocast = DTYPE if case.autocast else None
         steps = {name: gpu_steps.training(model, batches, autocast) for name, model in models.items()}
+        steps[OURS]()  # with the checks at first use, which need the kernel's own results
         with varlen_on_cpu.at_the_cost_of_sdpa():
             times = timing.interleave(steps, CPU, rounds)
     return {name: 1e3 * statistics.median(seconds) for name, seconds in times.items()}

@@ -117,6 +117,8 @@ def registered() -> Iterator[None]:
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> tuple[Tensor, Tensor]:
+    """Tokens stand where heads would, which spares views that a GPU does not make."""
+    k, v = (k, v) if len(k) == len(q) else (k[: len(q)], v[: len(q)])
     if rate := rest[4]:  # with dropout, SDPA on a CPU takes any number of axes, and is slower
         return F.scaled_dot_product_attention(q, k, v, dropout_p=rate), q
     return F.scaled_dot_product_attention(q.unsqueeze(0), k.unsqueeze(0), v.unsqueeze(0)).squeeze(0), q

@@ -18,6 +18,7 @@ from peft_kernels.check.block import Block
 from peft_kernels.check.compare import compare
 from peft_kernels.models.fused_layer import layer as fused_layer
 from peft_kernels.models.fused_layer import planning
+from peft_kernels.ops import registration
 from peft_kernels.ops.blocks import node
 
 pytestmark = pytest.mark.oldest
@@ -357,7 +358,7 @@ def test_qlora_dequantises_a_weight_once_each_way_and_saves_none(target, monkeyp
         assert fused_count(fused, inputs) == 2
     head = fused.get_output_embeddings().weight.nbytes
     assert max(size for size in saved.values() if size != head) < 64 * 128 * dtype.itemsize  # the smallest weight
-    monkeypatch.setattr(node, "is_plain_eager", lambda x: True)
+    monkeypatch.setattr(registration, "is_plain", lambda tensors: True)
     with Dequantisations() as mode:
         results(fused, inputs)
     assert mode.count == 2 * 2 * 7 - 3  # the first layer's input wants no gradient

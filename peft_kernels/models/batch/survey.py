@@ -84,7 +84,8 @@ def _look_at(layer: nn.Module, snapshot: Snapshot) -> _Layer:
 
 def survey_layers(root: nn.Module, lists: list[nn.ModuleList], adapter: object) -> Survey:
     """torch's checkpoint wrapper replays from its arguments alone, and only a whole layer's hold the context."""
-    snapshots = {layer: snapshot_of(layer, adapter) for layers in lists for layer in layers.children()}
+    sound = set[object]()
+    snapshots = {layer: snapshot_of(layer, adapter, sound) for layers in lists for layer in layers.children()}
     found = list(map(_look_at, snapshots, snapshots.values()))
     partly = any(layer.partly_checkpointed for layer in found)
     if partly and torch.is_grad_enabled() and not isinstance(current().adapter, str | None):

@@ -26,6 +26,7 @@ from peft_kernels.models.patch.state import LAYER
 from peft_kernels.models.spec import user_code
 from peft_kernels.models.spec.families import SubLayer
 from peft_kernels.models.spec.model_spec import ModelSpec, parameters_of
+from peft_kernels.ops import registration
 from peft_kernels.ops.arguments import autocast_dtype
 from peft_kernels.ops.blocks import node
 from peft_kernels.ops.blocks.after_attention import after_attention, attach_recipe
@@ -68,7 +69,8 @@ def planned(layer: nn.Module, device: torch.device, dtype: torch.dtype, rows: in
     if torch_compat.has_global_hooks() or torch_compat.is_replica(layer):
         return "a global module hook is set, or it is a replica of DataParallel"
     mixed = None if isinstance(adapter, str) else adapter.names
-    setting = Setting(backend, device, dtype, autocast, mixed, rows <= FEW_ROWS and backend == "triton")
+    few_rows = rows <= FEW_ROWS and backend == "triton"
+    setting = Setting(backend, device, dtype, autocast, mixed, few_rows, torch.is_inference_mode_enabled())
     snapshot = current().snapshots.get(layer) or snapshot_of(layer, adapter)
     if (known := snapshot.memo.get(setting)) is not None and known[0].holds():
         plan = known[1]
@@ -177,7 +179,7 @@ class FusedLayer(Fused):
         if torch.compiler.is_compiling():
             return self.original(*args, **kwargs)
         own, out = DESCRIPTION[self], "the call is traced or transformed, or its input is no dense batch of rows"
-        if args and is_ordinary(x := args[0]) and x.dim() == 3 and node.is_plain_eager(x):
+        if args and is_ordinary(x := args[0]) and x.dim() == 3 and registration.is_plain((x,)):
             out = _run(self, x, dict(zip(own.names[1:], args[1:], strict=False)) | kwargs)  # type: ignore[assignment]
         own.outcomes[LAYER[self].index] = out if isinstance(out, str) else None
         return self.original(*args, **kwargs) if isinstance(out, str) else out

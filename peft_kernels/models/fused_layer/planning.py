@@ -35,13 +35,20 @@ class Setting(NamedTuple):
     autocast: torch.dtype | None
     mixed: tuple[str, ...] | None  # the adapters of a mixed batch
     few_rows: bool  # which a tuned route goes by
+    inference_mode: bool  # which a `Signature` goes by
+
+
+@functools.lru_cache(maxsize=256)
+def _interned(plan: Any) -> Any:
+    """Layers that are alike share one, so that finding its trace compares no fields."""
+    return plan
 
 
 class Block:
     """A plan, and where its tensors are found."""
 
     def __init__(self, plan: Any, reader: Reader, setting: Setting) -> None:
-        self.plan, self.entries, self.mixed = plan, reader.entries, reader.mixed
+        self.plan, self.entries, self.mixed = _interned(plan), reader.entries, reader.mixed
         self.holders, self.names = [entry.holder for entry in self.entries], [entry.name for entry in self.entries]
         self.quantised, tensors = reader.quantised, self.parameters()
         own = [(place, self.entries[place], tensor) for place, tensor in enumerate(tensors)]

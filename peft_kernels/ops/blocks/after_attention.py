@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from peft_kernels.ops import recipes
+from peft_kernels.ops import recipes, traced
 from peft_kernels.ops.blocks import node
 from peft_kernels.ops.blocks.plan import BESIDE_FFN, AfterAttention, Norm, Seeds, Weights
 from peft_kernels.ops.blocks.steps import Maybe, Steps
@@ -18,9 +18,12 @@ NextNorm = tuple[Norm, Tensor] | None  # the next layer's RMSNorm and its weight
 
 
 def _forward(
-    plan: AfterAttention, steps: Steps, attended: Tensor, residual: Tensor, seeds: Seeds, next_norm: NextNorm
-) -> tuple[Tensor, Maybe]:
-    [y], saved = steps.linears(plan.output, attended, seeds), steps.saved
+    plan: AfterAttention, next_norm: Norm | None, steps: Steps, seeds: Seeds, attended: Tensor, residual: Tensor,
+    next_weight: Maybe,
+) -> tuple[Tensor, Maybe]:  # fmt: skip
+    attended, saved = node.as_rows(attended, residual.shape[0]), steps.saved
+    saved.append(attended if plan.output.updated else None)
+    [y] = steps.linears(plan.output, attended, seeds)
     if plan.output_norm is not None:
         saved.append(y)
         y = steps.norm(plan.output_norm, y)
@@ -44,20 +47,19 @@ def _forward(
         y = steps.norm(plan.last_norm, y)
     if next_norm is None:
         return y.add_(residual) if y.dtype is residual.dtype else residual + y, None
-    steps.tensors = next_norm[1], None
-    normed, total, _ = steps.add_norm(next_norm[0]._replace(weight=0), y, residual, seeds)
+    steps.tensors = next_weight, None
+    normed, total, _ = steps.add_norm(next_norm._replace(weight=0), y, residual, seeds)
     return total, normed
 
 
 class AfterAttentionNode(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], attended: Tensor, residual: Tensor, *tensors: Maybe) -> Any:
-        plan, backend, weights, *rest = call
-        rows, ctx.attended = node.as_rows(attended, residual.shape[0]), attended.shape
-        out, other = _forward(plan, steps := Steps(backend, weights, []), rows, residual, *rest)
-        node.remember(ctx, plan, backend, weights, residual)
+        plan, _, backend, weights, _, next_weight = call
+        out, other, rows, *saved = node.forward(_forward, *call[:5], True, attended, residual, next_weight)
+        node.remember(ctx, plan, backend, weights, attended.shape)
         ctx.remakes = None
-        ctx.save_for_backward(rows if plan.output.updated else None, *tensors, *steps.saved)
+        ctx.save_for_backward(rows, *tensors, *saved)
         if other is not None:
             ctx.mark_non_differentiable(other)
         return out, other
@@ -67,10 +69,12 @@ class AfterAttentionNode(torch.autograd.Function):
         return node.differentiate(ctx, _backward, 3, (d_out,))
 
 
-def _backward(ctx: Any, steps: Steps, attended: Maybe, d_out: Maybe) -> tuple[Maybe, ...]:
+def _backward(
+    plan: Any, shape: torch.Size, wanted: tuple[bool, bool], steps: Steps, attended: Maybe, d_out: Maybe
+) -> tuple[Maybe, ...]:
     if d_out is None:
         return None, None
-    plan, (wants_attended, wants_residual), saved = ctx.plan, ctx.needs_input_grad[1:3], steps.saved
+    (wants_attended, wants_residual), saved = wanted, steps.saved
     dtype, d_out = plan.dtype, d_out.contiguous()
     if not plan.pre_norm:
         seed, total = saved.pop(), saved.pop()
@@ -105,7 +109,7 @@ def _backward(ctx: Any, steps: Steps, attended: Maybe, d_out: Maybe) -> tuple[Ma
     d_residual, d_y = steps.norm_backward(plan.norm, total, d_x, dtype, seed, d_residual if plan.pre_norm else None)
     if plan.output_norm is not None:
         d_y = steps.norm_backward(plan.output_norm, saved.pop(), d_y, dtype)[0]
-    d_attended = d_y.new_empty(ctx.attended) if wants_attended else None
+    d_attended = d_y.new_empty(shape) if wants_attended else None
     steps.linears_backward(plan.output, attended, (d_y,), None if d_attended is None else d_attended.view(len(d_y), -1))
     return d_attended, d_residual if wants_residual else None
 
@@ -118,14 +122,19 @@ def after_attention(
     next_norm: NextNorm = None,
 ) -> tuple[Tensor, Maybe]:  # fmt: skip
     """The layer's output, [rows, width]. With it comes the sum that a post-LN layer made it of, or its `next_norm`."""
+    norm, weight = next_norm or (None, None)
     if not torch.is_grad_enabled():
-        rows = node.as_rows(attended, residual.shape[0])
-        return _forward(plan, Steps(backend, weights, []), rows, residual, seeds, next_norm)
-    return _apply((plan, backend, weights, seeds, next_norm), attended, residual, *weights.tensors)
+        out, other = node.forward(_forward, plan, norm, backend, weights, seeds, False, attended, residual, weight)
+        return out, other
+    return _apply((plan, norm, backend, weights, seeds, weight), attended, residual, *weights.tensors)
 
 
 def _norm_again(backend: str, norm: Norm, total: Tensor, weight: Tensor, bias: Maybe) -> Tensor:
-    return Steps(backend, Weights((weight, bias)), []).norm(norm._replace(weight=0, bias=1), total)
+    def flat(total: Any, *weights: Maybe) -> tuple[Tensor]:
+        return (Steps(backend, Weights(weights), []).norm(norm._replace(weight=0, bias=1), total),)
+
+    made: Any = traced.run(backend, (norm, total.shape), flat, (total, weight, bias))
+    return made[0]
 
 
 def attach_recipe(plan: Any, backend: str, weights: Weights, out: Tensor, total: Maybe, sharded: bool) -> None:

@@ -14,13 +14,13 @@ Rotation = tuple[Tensor, Tensor] | None  # cos and sin, [P, head size]; row r ta
 
 
 def _forward(
-    plan: BeforeAttention, steps: Steps, x: Tensor, normed: Maybe, rotation: Rotation, batch: int, seeds: Seeds
+    plan: BeforeAttention, batch: int, steps: Steps, seeds: Seeds, x: Tensor, normed: Maybe, cos: Any, sin: Any
 ) -> list[Tensor]:
     if normed is None:
         normed = x if plan.norm is None else steps.norm(plan.norm, x)
     q, k, v = steps.linears(plan.qkv, node.cast(normed, plan.dtype), seeds)
-    if plan.rotary is not None and rotation is not None:
-        q, k = steps.rope(plan.rotary, plan.head_size, q, k, *rotation)
+    if plan.rotary is not None:
+        q, k = steps.rope(plan.rotary, plan.head_size, q, k, cos, sin)
     length, size, heads = x.shape[0] // batch, plan.head_size, []
     for linear, rows in zip(plan.qkv.members, (q, k, v), strict=True):
         width = linear.out
@@ -33,10 +33,11 @@ class BeforeAttentionNode(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], x: Tensor, *tensors: Maybe) -> tuple[Tensor, ...]:
-        plan, backend, weights, *rest = call
-        heads = _forward(plan, steps := Steps(backend, weights, []), x, *rest)
-        node.remember(ctx, plan, backend, weights, x)
-        recipes.save(ctx, x if plan.norm or plan.qkv.updated else None, *tensors, *steps.saved)
+        plan, batch, backend, weights, seeds, *rest = call
+        found = node.forward(_forward, plan, batch, backend, weights, seeds, True, x, *rest)
+        heads = found[:3]
+        node.remember(ctx, plan, backend, weights, x.shape)
+        recipes.save(ctx, x if plan.norm or plan.qkv.updated else None, *tensors, *found[3:])
         wants_x, wanted = ctx.needs_input_grad[1], ctx.needs_input_grad[2:]
         if not wants_x:
             frozen = (linear.down == ABSENT or not (wanted[linear.down] or wanted[linear.up]) for linear in plan.qkv[0])
@@ -48,8 +49,10 @@ class BeforeAttentionNode(torch.autograd.Function):
         return node.differentiate(ctx, _backward, 2, incoming)
 
 
-def _backward(ctx: Any, steps: Steps, x: Any, *incoming: Maybe) -> tuple[Maybe, ...]:
-    plan, (rows, width), wants_x = ctx.plan, ctx.shape, ctx.needs_input_grad[1]
+def _backward(
+    plan: BeforeAttention, shape: torch.Size, wanted: tuple[bool], steps: Steps, x: Any, *incoming: Maybe
+) -> tuple[Maybe, ...]:
+    (rows, width), [wants_x] = shape, wanted
     d_outs = [None if heads is None else node.as_rows(heads.transpose(1, 2), rows) for heads in incoming[:3]]
     d_residual = incoming[3] if wants_x else None
     if (like := next((d_out for d_out in d_outs if d_out is not None), None)) is None:
@@ -80,7 +83,8 @@ def before_attention(
 
     x is dense [batch × length, width]. `normed` is its norm, where the layer before has made that.
     """
+    call, (cos, sin) = (plan, batch, backend, weights, seeds), rotation or (None, None)
     if not torch.is_grad_enabled():
-        return *_forward(plan, Steps(backend, weights, []), x, normed, rotation, batch, seeds), x
-    found = _apply((plan, backend, weights, normed, rotation, batch, seeds), x, *weights.tensors)
+        return *node.forward(_forward, *call, False, x, normed, cos, sin), x
+    found = _apply((*call, normed, cos, sin), x, *weights.tensors)
     return found if len(found) == 4 else (*found, x)

@@ -1,5 +1,6 @@
 """Attention that is checked and routed once, and then runs in every layer: one autograd node around the launcher."""
 
+from collections.abc import Callable, Hashable
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -7,6 +8,8 @@ import torch
 from torch import Tensor
 
 from peft_kernels.backends import choice, rng
+from peft_kernels.backends.tracing import Tensors
+from peft_kernels.ops import traced
 from peft_kernels.ops.prefix_attention import api, library, varlen, vendor
 from peft_kernels.ops.prefix_attention.call import Call, Upstream
 from peft_kernels.ops.registration import is_plain, launcher, spread
@@ -46,10 +49,22 @@ class Plan(NamedTuple):
             return library.forward(*call, True, False, self.backend)[0].transpose(1, 2)
         if torch.is_grad_enabled():
             return _apply(q, k, v, prefix_k, prefix_v, seed, self)
-        return _forward(self, self.call(q, k, v, prefix_k, prefix_v, seed))[0]
+        return _traced(self, _forward, None, q, k, v, prefix_k, prefix_v, seed)[0]
 
 
-def _forward(plan: Any, call: Call) -> tuple[Tensor, Tensor]:
+def _traced(plan: Plan, body: Callable[..., Tensors], wanted: Hashable, *tensors: Any) -> Any:
+    """`body(plan, call, wanted, *rest)`. The first six tensors are those of `Plan.call`."""
+
+    def flat(*own: Any) -> Tensors:
+        return body(plan, plan.call(*own[:6]), wanted, *own[6 : len(tensors)])
+
+    mask, _, offsets, of_keys = plan.terms
+    key = body, wanted, plan.backend, plan.options, plan.longest, tensors[0].shape, tensors[1].shape, offsets is of_keys
+    shared = plan.no_prefix, mask, offsets, None if offsets is of_keys else of_keys
+    return traced.run(plan.backend.removesuffix(library.VENDOR), key, flat, (*tensors, *shared))
+
+
+def _forward(plan: Any, call: Call, _: None) -> tuple[Tensor, Tensor]:
     q = call.q
     batch, heads, queries, size = q.shape
     out = q.new_empty(batch, queries, heads, size)
@@ -61,12 +76,17 @@ def _forward(plan: Any, call: Call) -> tuple[Tensor, Tensor]:
     return out, lse
 
 
+def _backward(plan: Plan, call: Call, wanted: tuple[bool, ...], d_out: Tensor, out: Tensor, lse: Tensor) -> Tensors:
+    upstream = Upstream(d_out.transpose(1, 2), out.transpose(1, 2), lse, None, None)
+    return library.gradients(call, upstream, True, wanted, plan.backend, plan.longest)
+
+
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, prefix_k: Any, prefix_v: Any, seed: Any, plan: Plan
     ) -> Tensor:
-        out, lse = _forward(plan, plan.call(q, k, v, prefix_k, prefix_v, seed))
+        out, lse = _traced(plan, _forward, None, q, k, v, prefix_k, prefix_v, seed)
         ctx.plan = plan
         ctx.save_for_backward(out, lse, plan.terms[0], q, k, v, prefix_k, prefix_v, seed)  # the mask, for its version
         return out
@@ -74,12 +94,12 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         (out, lse, _, *tensors), plan = ctx.saved_tensors, ctx.plan
-        call, wanted = plan.call(*tensors), ctx.needs_input_grad[:6]  # the seed stands where the bias would
-        upstream = Upstream(d_out.transpose(1, 2), out.transpose(1, 2), lse, None, None)
+        wanted = ctx.needs_input_grad[:6]  # the seed stands where the bias would
         if torch.is_grad_enabled() or not is_plain((d_out, out)):
-            grads = spread(wanted, library.backward(*upstream, *call, True, list(wanted), plan.backend))
+            upstream = Upstream(d_out.transpose(1, 2), out.transpose(1, 2), lse, None, None)
+            grads = spread(wanted, library.backward(*upstream, *plan.call(*tensors), True, list(wanted), plan.backend))
         else:
-            grads = library.gradients(call, upstream, True, wanted, plan.backend, plan.longest)
+            grads = list(_traced(plan, _backward, wanted, *tensors, d_out, out, lse))
         if tensors[3] is not None and tensors[3].dim() == 3:
             grads[3:5] = [None if grad is None else grad.squeeze(0) for grad in grads[3:5]]
         return *grads, None
