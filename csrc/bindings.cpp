@@ -180,6 +180,7 @@ PYBIND11_MODULE(_C, m) {
     return names;
   });
   m.def("instruction_set", instruction_set);
+  m.def("layout", Reader::layout);
   const auto def = [&](const char* name, auto body) { define(m, name, +body); };
   def("attention_forward",
       [](Reader& r, Set set, Items call) { r.run(set.attention_forward, attention_from(r, call, true)); });

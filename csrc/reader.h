@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <cstring>
 #include <string>
 #include <type_traits>
 #include <vector>
@@ -85,12 +86,20 @@ class Reader {
     kernel(arguments..., threads_);
   }
 
+  // For a trace, which makes the same call again on tensors that its guard has found alike.
+  static py::bytes layout(py::handle tensor) {
+    const Layout found = ask_layout(tensor);
+    return {reinterpret_cast<const char*>(&found), sizeof found};
+  }
+
  private:
-  static constexpr Index AXES = 4, LARGE = 2 << 20;  // bytes of an output whose page faults are worth sparing
+  static constexpr Index AXES = 4, UNREADABLE = 4;
+  static constexpr Index LARGE = 2 << 20;  // bytes of an output whose page faults are worth sparing
 
   // Axes align at the end.
   struct Layout {
     Index sizes[AXES] = {1, 1, 1, 1}, strides[AXES] = {0, 0, 0, 1};
+    Index code = 0;  // a DType's, or UNREADABLE
 
     Index count() const { return sizes[0] * sizes[1] * sizes[2] * sizes[3]; }
     Index step(Index axis) const { return sizes[axis] == 1 ? 0 : strides[axis]; }
@@ -120,24 +129,38 @@ class Reader {
     if (PyErr_Occurred()) throw py::error_already_set();
   }
 
+  // A pair of a tensor and what `layout` gave for one like it spares all questions but that for the address.
+  static bool is_known(py::handle item) { return PyTuple_CheckExact(item.ptr()); }
+  static py::handle tensor_in(py::handle item) { return is_known(item) ? PyTuple_GET_ITEM(item.ptr(), 0) : item.ptr(); }
+
   static Layout layout_of(py::handle tensor) {
+    if (!is_known(tensor)) return ask_layout(tensor);
+    Layout layout;
+    PyObject* const bytes = PyTuple_GET_SIZE(tensor.ptr()) == 2 ? PyTuple_GET_ITEM(tensor.ptr(), 1) : Py_None;
+    if (!PyBytes_Check(bytes) || PyBytes_GET_SIZE(bytes) != sizeof layout) throw py::type_error("no tensor was given");
+    std::memcpy(&layout, PyBytes_AS_STRING(bytes), sizeof layout);
+    return layout;
+  }
+
+  static Layout ask_layout(py::handle tensor) {
     Layout layout;
     if (tensor.is_none()) return {{0, 0, 0, 0}, {0, 0, 0, 1}};
     read_axes(tensor, get(tensor, torch.shape), layout.sizes);
     read_axes(tensor, ask(tensor, torch.stride), layout.strides);
+    const py::object dtype = get(tensor, torch.dtype);
+    while (layout.code < UNREADABLE && torch.dtypes[layout.code] != dtype.ptr()) ++layout.code;
+    if (!is_on_cpu(tensor)) layout.code = UNREADABLE;
     return layout;
   }
 
   // Vector loads need a dense last axis, so an input that has none is copied.
-  Tensor describe(py::handle tensor, Layout layout, bool written) {
+  Tensor describe(py::handle item, Layout layout, bool written) {
     if (layout.count() == 0) return {};
-    const py::object dtype = get(tensor, torch.dtype);
+    py::handle tensor = tensor_in(item);
     const bool dense = layout.strides[3] == 1 || layout.sizes[3] == 1;
-    int code = 0;
-    while (code < 4 && torch.dtypes[code] != dtype.ptr()) ++code;
-    if (code == 4 || !is_on_cpu(tensor) || (written && !dense)) refuse(tensor, written ? "write" : "read");
+    if (layout.code == UNREADABLE || (written && !dense)) refuse(tensor, written ? "write" : "read");
     if (!dense) tensor = copies_.emplace_back(ask(tensor, torch.contiguous)), layout = layout_of(tensor);
-    const Tensor t{address(tensor), DType(code), layout.step(0), layout.step(1), layout.step(2)};
+    const Tensor t{address(tensor), DType(layout.code), layout.step(0), layout.step(1), layout.step(2)};
     const Index bytes = layout.count() * bytes_of(t.dtype);
     if (written && bytes >= LARGE) large_outputs_.push_back({uintptr_t(t.data), uintptr_t(t.data) + bytes});
     return t;
@@ -166,6 +189,7 @@ class Reader {
     using Element = std::remove_const_t<T>;
     field = nullptr;
     if (item.is_none()) return;
+    if (is_known(item)) return void(field = reinterpret_cast<T*>(address(tensor_in(item))));
     PyObject* const dtype = std::is_same_v<Element, float>     ? torch.dtypes[0]
                             : std::is_same_v<Element, int64_t> ? torch.int64
                                                                : torch.int32;

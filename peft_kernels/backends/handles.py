@@ -1,5 +1,6 @@
 """Launching a compiled Triton kernel by its handle, without the JIT's binding of arguments to parameters."""
 
+import contextlib
 from collections.abc import Hashable
 from typing import Any
 
@@ -35,6 +36,7 @@ class _Handles:
             self.compiled[key] = compiled, tuple(constants.get(p.name, p.default) for p in kernel.params[len(args) :])
 
 
+_INTERPRETED = knobs.runtime.interpret  # kernels keep the mode in which they were imported
 _handles: dict[tuple[object, object], _Handles] = {}
 
 
@@ -46,7 +48,7 @@ def _is_watched() -> bool:
 
 def settings() -> Hashable | None:
     """All but their arguments that decides which compiled kernels launchers choose. None while a profiler listens."""
-    device = None if knobs.runtime.interpret else driver.active.get_current_device()
+    device = None if _INTERPRETED else driver.active.get_current_device()
     own = device, knobs.runtime.debug, knobs.compilation.instrumentation_mode, trust.allows_tf32()
     return None if _is_watched() else own
 
@@ -55,7 +57,8 @@ def launch(kernel: Any, grid: tuple[int, ...], /, *args: Any, **constants: Any) 
     """`kernel[grid](*args, **constants)`. The run-time arguments come first, and by position."""
     recorder = tracing.thread.recorder
     if not isinstance(kernel, JITFunction):  # the interpreter's
-        kernel[grid](*args, **constants) if recorder is None else recorder.launch(launch, kernel, grid, *args, **constants)
+        with recorder.launching(launch, kernel, grid, *args, **constants) if recorder else contextlib.nullcontext():
+            kernel[grid](*args, **constants)
         return
     active, runtime = driver.active, knobs.runtime
     device = active.get_current_device()
@@ -76,11 +79,12 @@ def launch(kernel: Any, grid: tuple[int, ...], /, *args: Any, **constants: Any) 
         return
     (compiled, rest), sizes = found, (*grid, 1, 1)[:3]
     loaded = compiled.function, compiled.packed_metadata
-    if recorder is not None:
-        stream = tracing.Late(active.get_current_stream, device)
-        recorder.launch(compiled.run, *sizes, stream, *loaded, None, None, None, *args, *rest)
-        return
     stream, hooks = active.get_current_stream(device), (None, None, None)
+    if recorder is not None:
+        late = tracing.Late(active.get_current_stream, device)
+        with recorder.launching(compiled.run, *sizes, late, *loaded, *hooks, *args, *rest):
+            compiled.run(*sizes, stream, *loaded, *hooks, *args, *rest)
+        return
     if _is_watched():
         hooks = compiled.launch_metadata(grid, stream, *args, *rest), runtime.launch_enter_hook, runtime.launch_exit_hook
     compiled.run(*sizes, stream, *loaded, *hooks, *args, *rest)

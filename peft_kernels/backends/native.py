@@ -62,5 +62,14 @@ def run(kernel: str, *arguments: Sequence[object]) -> None:
     function, isa, threads = getattr(module, kernel), module.instruction_set(ISA_VARIABLE), torch.get_num_threads()
     if (recorder := tracing.thread.recorder) is None:
         function(isa, threads, *arguments)
-    else:
-        recorder.launch(function, isa, threads, *arguments)
+        return
+    with recorder.launching(function, isa, threads, *map(_with_layouts, arguments)):
+        function(isa, threads, *arguments)
+
+
+def _with_layouts(value: object) -> object:
+    if isinstance(value, Tensor):
+        return value, extension().layout(value)
+    if isinstance(value, tuple | list):
+        return (tuple if isinstance(value, tuple) else list)(map(_with_layouts, value))
+    return value

@@ -92,12 +92,13 @@ class Recorder(TorchFunctionMode):
             self.lines.append(f"{self._target(result)} = {call}")
         return result
 
-    def launch(self, function: Callable[..., object], *args: object, **kwargs: object) -> None:
-        """Calls a kernel, whose own use of its tensors is not recorded."""
+    @contextlib.contextmanager
+    def launching(self, function: Callable[..., object], /, *args: object, **kwargs: object) -> Iterator[None]:
+        """Records this call in place of all that is done inside."""
         call = self._call(function, args, kwargs)
-        self.lines.append(call)
         with torch._C.DisableTorchFunction(), _recording(None):
-            function(*(a.call[0](*a.call[1:]) if isinstance(a, Late) else a for a in args), **kwargs)
+            yield
+        self.lines.append(call)
 
     def trace(self, tensors: Tensors, results: Tensors, aligned: bool) -> Trace | None:
         """Each tensor is let go after its last use."""

@@ -61,14 +61,14 @@ class Block:
     def run(self, inputs: dict[str, Tensor], backend: str) -> dict[str, Tensor]:
         tensors = (*(inputs[self._key(place)].view(own[1]) for place, own in enumerate(self.tensors)), None)
         plan, x, weights = self._smooth(), inputs["x"], Weights(tensors)
-        seeds = iter(rng.draw_seeds(x.device, plan.seeds))
+        seeds, padded = iter(rng.draw_seeds(x.device, plan.seeds)), x.view(BATCH, self.length, -1)
         if isinstance(plan, AfterAttention):
             if backend == "reference":
                 return {"out": reference.after_attention(plan, tensors, inputs["attended"], x, seeds)}
-            return {"out": after_attention(plan, backend, weights, inputs["attended"], x, seeds)[0]}
+            return {"out": after_attention(plan, backend, weights, inputs["attended"], padded, seeds)[0].flatten(0, 1)}
         rotation = (inputs["cos"], inputs["sin"]) if "cos" in inputs else None
         if backend == "reference":
-            *heads, residual = *reference.before_attention(plan, tensors, x, BATCH, rotation, seeds), x
+            *heads, residual = *reference.before_attention(plan, tensors, x, BATCH, rotation, seeds), padded
         else:
-            *heads, residual = before_attention(plan, backend, weights, x, BATCH, rotation, seeds)
+            *heads, residual = before_attention(plan, backend, weights, padded, rotation, seeds)
         return dict(zip("qkv", heads, strict=True)) | {"residual": 2 * residual}  # whose gradient is then a new tensor

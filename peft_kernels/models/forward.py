@@ -129,7 +129,7 @@ def begin_layer(layer: nn.Module, args: Args, kwargs: Arguments) -> tuple[Args, 
     context.enter(layer, ctx)
     if ctx.unpadding is not None and ctx.stack is not None:
         packed = unpadding.pack_layer(layer, changed := list(args), kwargs, ctx.unpadding, ctx.stack)
-        args, ctx = tuple(changed), ctx._replace(packed=packed)
+        args, ctx = tuple(changed), ctx if packed is ctx.packed else ctx._replace(packed=packed)
         kwargs[KEYWORD] = ctx
     context.update(ctx._replace(call=LayerCall(layer)))
     return args, kwargs

@@ -20,7 +20,7 @@ class _Recipe(NamedTuple):
 def _versions(*tensors: Tensor | None) -> list[int]:
     """And which hooks pack saved tensors: a checkpointed region must save the same with a copy of its input."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return [id(hooks and hooks[0]), *(tensor._version for tensor in tensors if tensor is not None)]
+    return [id(hooks and hooks[0]), *[tensor._version for tensor in tensors if tensor is not None]]
 
 
 def attach(
@@ -31,8 +31,8 @@ def attach(
     Parameters are copied. The reader may lie in another module, and FSDP frees a module's between its own passes.
     """
     if not torch.compiler.is_compiling() and result.requires_grad and type(result) is Tensor:
-        kept = tuple(None if tensor is None else tensor.detach() for tensor in tensors)
-        kept += tuple(None if tensor is None else tensor.detach().clone() for tensor in parameters)
+        kept = tuple([tensor.detach() if tensor is not None and tensor.requires_grad else tensor for tensor in tensors])
+        kept += tuple([None if tensor is None else tensor.detach().clone() for tensor in parameters])
         vars(result)["recipe"] = _Recipe(make, kept, _versions(result, *kept))
 
 
@@ -42,10 +42,14 @@ def detach(result: Tensor) -> Tensor:
     return result
 
 
+def _is_reshaped(x: Tensor, whole: Tensor) -> bool:
+    return x.numel() == whole.numel() and x.dtype == whole.dtype and x.is_contiguous() and whole.is_contiguous()
+
+
 def _recipe_of(x: Tensor) -> _Recipe | None:
     whole = x if x._base is None else x._base
     recipe = vars(whole).get("recipe")
-    if recipe is None or x.shape != whole.shape or x.stride() != whole.stride() or x.dtype != whole.dtype:
+    if recipe is None or not (x is whole or _is_reshaped(x, whole)):
         return None
     return recipe if recipe.versions == _versions(whole, *recipe.tensors) else None
 
@@ -53,7 +57,7 @@ def _recipe_of(x: Tensor) -> _Recipe | None:
 def save(ctx: Any, x: Tensor | None, *others: Tensor | None) -> None:
     """As `ctx.save_for_backward`."""
     recipe = None if x is None else _recipe_of(x)
-    ctx.remakes = None if recipe is None else (recipe.make, len(recipe.tensors))
+    ctx.remakes = None if x is None or recipe is None else (recipe.make, len(recipe.tensors), x.shape)
     ctx.save_for_backward(*((x,) if recipe is None else recipe.tensors), *others)
 
 
@@ -61,6 +65,6 @@ def saved(ctx: Any) -> list[Any]:
     """As `ctx.saved_tensors`."""
     if ctx.remakes is None:
         return list(ctx.saved_tensors)
-    (make, count), tensors = ctx.remakes, ctx.saved_tensors
+    (make, count, shape), tensors = ctx.remakes, ctx.saved_tensors
     # A second derivative has to meet the kernel's refusal, and not a tensor without history.
-    return [make(*tensors[:count]).requires_grad_(torch.is_grad_enabled()), *tensors[count:]]
+    return [make(*tensors[:count]).view(shape).requires_grad_(torch.is_grad_enabled()), *tensors[count:]]

@@ -34,8 +34,10 @@ def _needs_dispatcher(args: tuple[Any, ...]) -> bool:
     if torch.compiler.is_compiling() or torch._C._get_tracing_state() or torch.overrides.has_torch_function(args):
         return True
     special = torch._C._dispatch_isTensorSubclassLike  # true of every tensor under a dispatch mode
-    tensors = [a for a in args if type(a) not in _OPTIONS and isinstance(a, Tensor)]
-    return any(map(special, tensors)) or any(map(Tensor.is_neg, tensors)) or any(map(Tensor._is_zerotensor, tensors))
+    for a in args:
+        if type(a) not in _OPTIONS and isinstance(a, Tensor) and (special(a) or a.is_neg() or a._is_zerotensor()):
+            return True
+    return False
 
 
 def is_plain(tensors: tuple[Tensor, ...]) -> bool:

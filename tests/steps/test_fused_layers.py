@@ -151,7 +151,7 @@ def test_with_dropout_it_agrees_with_its_modules_in_plain_pytorch(target, monkey
 
 
 def test_a_gpu_draws_a_layers_seeds_at_once_and_they_differ():
-    seeds = list(node.seeds("triton", torch.device("cpu"), 4))
+    seeds = [seed for block in node.seeds("triton", torch.device("cpu"), 1, 3) for seed in block]
     assert len({int(seed) for seed in seeds}) == 4 and len({seed.untyped_storage().data_ptr() for seed in seeds}) == 1
     assert all(seed.shape == (1,) and seed.data_ptr() % 16 == 0 for seed in seeds)
 

@@ -63,10 +63,10 @@ class Packing:
         self._masks: dict[tuple[torch.device, int | None], Tensor] = {}
         self.unfilled = Packing(kept) if self.fills else None
 
-    @classmethod
-    def of_columns(cls, batch: int, length: int, count: int | None = None) -> "Packing":
+    @staticmethod
+    def of_columns(batch: int, length: int, count: int | None = None) -> "Packing":
         """The first `count` positions of every row, or all."""
-        return cls((torch.arange(length, device="cpu") < (count or length)).expand(batch, -1))
+        return _of_columns(batch, length, count or length, torch.is_inference_mode_enabled())
 
     @functools.cached_property
     def has_holes(self) -> bool:
@@ -130,6 +130,12 @@ class Packing:
         if states.requires_grad and not self.whole:
             states.register_hook(functools.partial(_check_gradient, self.skipped, state))
         return states
+
+
+@functools.lru_cache(maxsize=64)
+def _of_columns(batch: int, length: int, count: int, inference_mode: bool) -> Packing:
+    """What was made in inference mode cannot be saved for backward."""
+    return Packing((torch.arange(length, device="cpu") < count).expand(batch, -1))
 
 
 def _check_gradient(skipped: Tensor, state: ModelState, grad: Tensor | None) -> None:

@@ -31,7 +31,10 @@ def map_states(output: Any, change: Callable[[Tensor], Tensor]) -> Any:
 
 def _first_tokens(layer: nn.Module, states: Tensor, keys: Packing, own: Unpadding) -> tuple[Tensor, PackedAttention]:
     """The layer is called with those rows alone, so the keys and values of all rows are made here."""
-    sublayer, states = LAYER[layer].attention, states.to(execution_device(layer) or states.device)
+    sublayer, snapshot = LAYER[layer].attention, current().snapshots.get(layer)
+    if execution_device not in (memo := snapshot.memo if snapshot else {}):
+        memo[execution_device] = execution_device(layer)
+    states = states.to(memo[execution_device] or states.device)
     x = layer.get_submodule(str(sublayer.norm))(states) if sublayer.pre_norm else states
     k, v = (layer.get_submodule(path)(x) for path in sublayer.inputs[1:])
     first = states.index_select(1, keys.offsets(states.device)[:-1])

@@ -86,7 +86,7 @@ def planned(layer: nn.Module, device: torch.device, dtype: torch.dtype, rows: in
             snapshot.memo[setting] = signature, plan
     if isinstance(plan, str):
         return plan
-    if torch.is_grad_enabled() or plan.seeds:  # reentrant checkpointing must take one path both times
+    if torch.is_grad_enabled() or any(plan.seeds):  # reentrant checkpointing must take one path both times
         if plan.before.trains_base or plan.after.trains_base or mixed is not None:
             return "a weight of the base model trains, or the rows have different adapters"
     elif rows <= DECODING and plan.before.quantised:
@@ -95,7 +95,7 @@ def planned(layer: nn.Module, device: torch.device, dtype: torch.dtype, rows: in
 
 
 def _rotation(embeddings: Any, x: Tensor, size: int) -> tuple[Tensor, Tensor] | None:
-    """cos and sin as rows, where they are ordinary."""
+    """cos and sin, where they are ordinary."""
     if type(embeddings) is not tuple or len(embeddings) != 2:
         return None
     (cos, sin), (batch, length, _) = embeddings, x.shape
@@ -104,7 +104,7 @@ def _rotation(embeddings: Any, x: Tensor, size: int) -> tuple[Tensor, Tensor] | 
     fits = cos.shape == sin.shape and cos.shape in ((1, length, size), (batch, length, size))
     if not (fits and cos.device == sin.device == x.device and cos.dtype in choice.KERNEL_DTYPES):
         return None
-    return cos.reshape(-1, size), sin.reshape(-1, size)
+    return embeddings
 
 
 def _is_ordinary_cache(cache: object) -> bool:
@@ -148,9 +148,8 @@ def _run(layer: nn.Module, x: Tensor, kwargs: Arguments) -> Tensor | str:
         first_norms[own.index] = first.norm, plan.before.holders[first.norm.weight]
         now = first.norm, before[first.norm.weight], torch_compat.version(x)
         normed = handed[-1] if handed and all(map(operator.is_, handed[:2], now)) and handed[2] == now[2] else None
-    seeds, rows = node.seeds(backend, x.device, plan.seeds), x.contiguous().view(-1, width)
-    weights = plan.before.weights(before, adapter, batch)
-    q, k, v, residual = before_attention(first, backend, weights, rows, batch, rotation, seeds, normed)
+    seeds, weights = node.seeds(backend, x.device, *plan.seeds), plan.before.weights(before, adapter, batch)
+    q, k, v, residual = before_attention(first, backend, weights, x, rotation, seeds[0], normed)
 
     options = {key: value for key, value in kwargs.items() if key not in _NOT_PASSED_ON}
     if cache is not None:
@@ -162,11 +161,10 @@ def _run(layer: nn.Module, x: Tensor, kwargs: Arguments) -> Tensor | str:
     second, weights = plan.after.plan, plan.after.weights(after, adapter, batch)
     joined = _next_norm(layer, x) if context.verified and second.pre_norm else None
     out, other = after_attention(
-        second, backend, weights, node.cast(attended[0], second.dtype), residual, seeds, joined
+        second, backend, weights, node.cast(attended[0], second.dtype), residual, seeds[1], joined
     )
     if context.verified and not second.pre_norm:
         attach_recipe(second, backend, weights, out, other, torch_compat.is_sharded(layer))
-    out = out.view(batch, length, width)
     if joined is not None:
         vars(out)[_NORMED] = *joined, torch_compat.version(out), other
     return out

@@ -115,7 +115,7 @@ class Plan(NamedTuple):
     call: parity.AttentionCall
     before: Block
     after: Block
-    seeds: int
+    seeds: tuple[int, int]  # of each block
     width: int
 
 
@@ -205,4 +205,4 @@ def plan_layer(
         raise Unfused(call)
     if not all(_is_trusted(block, setting, width, choice.requested_backend() != "auto") for block in both):
         raise Unfused("a kernel failed its first check")
-    return Plan(parts.attention, call, *both, before.seeds + after.seeds, width)
+    return Plan(parts.attention, call, *both, (before.seeds, after.seeds), width)

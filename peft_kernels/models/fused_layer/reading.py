@@ -82,11 +82,7 @@ class Reader:
     def _own_update(self, layer: nn.Module) -> tuple[Any, ...] | None:
         if (update := self._chosen(layer, "lora")) is None:
             return None
-        if (
-            type(update) is not LoRAUpdate
-            or isinstance(update.scale, Tensor)
-            or getattr(update, "magnitude", None) is not None
-        ):
+        if type(update) is not LoRAUpdate or isinstance(update.scale, Tensor) or update.magnitude is not None:
             raise Unfused("a LoRA has a learned scale, or is DoRA")
         return update, "down", update, "up", update.down.shape[0], update.scale, update.dropout * update.training
 

@@ -19,7 +19,9 @@ OWN_LOSS = "_loss_function"  # set by assigning `model.loss_function`
 
 
 def attention_name(config: PreTrainedConfig) -> str:
-    return config._attn_implementation
+    """Every layer asks, and a config's attributes are slow to read."""
+    own = None if torch.compiler.is_compiling() else object.__getattribute__(config, "__dict__")
+    return (own and own.get("_attn_implementation_internal")) or config._attn_implementation
 
 
 def set_attention_name(config: PreTrainedConfig, name: str) -> None:

@@ -17,13 +17,11 @@ from peft_kernels.ops.blocks.steps import Maybe, Steps
 NextNorm = tuple[Norm, Tensor] | None  # the next layer's RMSNorm and its weight, which the last residual add joins
 
 
-def _forward(
+def _rows(
     plan: AfterAttention, next_norm: Norm | None, steps: Steps, seeds: Seeds, attended: Tensor, residual: Tensor,
     next_weight: Maybe,
 ) -> tuple[Tensor, Maybe]:  # fmt: skip
-    attended, saved = node.as_rows(attended, residual.shape[0]), steps.saved
-    saved.append(attended if plan.output.updated else None)
-    [y] = steps.linears(plan.output, attended, seeds)
+    [y], saved = steps.linears(plan.output, attended, seeds), steps.saved
     if plan.output_norm is not None:
         saved.append(y)
         y = steps.norm(plan.output_norm, y)
@@ -52,21 +50,32 @@ def _forward(
     return total, normed
 
 
+def _forward(
+    plan: AfterAttention, next_norm: Norm | None, steps: Steps, seeds: Seeds, attended: Tensor, residual: Tensor,
+    next_weight: Maybe,
+) -> tuple[Tensor, Maybe]:  # fmt: skip
+    batch, length, width = residual.shape
+    attended = node.as_rows(attended, attended.numel() // (batch * length))
+    steps.saved.append(attended if plan.output.updated else None)
+    out, other = _rows(plan, next_norm, steps, seeds, attended, node.as_rows(residual, width), next_weight)
+    return out.view(batch, length, width).detach(), other  # autograd would forbid changing a view in place
+
+
 class AfterAttentionNode(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: tuple[Any, ...], attended: Tensor, residual: Tensor, *tensors: Maybe) -> Any:
-        plan, _, backend, weights, _, next_weight = call
+    def forward(ctx: Any, call: tuple[Any, ...], attended: Tensor, residual: Tensor, *learning: Tensor) -> Any:
+        plan, _, backend, weights, _, places, next_weight = call
         out, other, rows, *saved = node.forward(_forward, *call[:5], True, attended, residual, next_weight)
-        node.remember(ctx, plan, backend, weights, attended.shape)
+        node.remember(ctx, plan, backend, weights, places, attended.shape)
         ctx.remakes = None
-        ctx.save_for_backward(rows, *tensors, *saved)
+        ctx.save_for_backward(rows, *weights.tensors, *saved)
         if other is not None:
             ctx.mark_non_differentiable(other)
         return out, other
 
     @staticmethod
     def backward(ctx: Any, d_out: Maybe, _: None) -> tuple[Maybe, ...]:
-        return node.differentiate(ctx, _backward, 3, (d_out,))
+        return node.differentiate(ctx, _backward, (d_out,))
 
 
 def _backward(
@@ -75,7 +84,7 @@ def _backward(
     if d_out is None:
         return None, None
     (wants_attended, wants_residual), saved = wanted, steps.saved
-    dtype, d_out = plan.dtype, d_out.contiguous()
+    dtype, as_given, d_out = plan.dtype, d_out.shape, node.as_rows(d_out, d_out.shape[2])
     if not plan.pre_norm:
         seed, total = saved.pop(), saved.pop()
         d_residual, d_y = steps.norm_backward(plan.last_norm, total, d_out, dtype, seed)
@@ -111,7 +120,7 @@ def _backward(
         d_y = steps.norm_backward(plan.output_norm, saved.pop(), d_y, dtype)[0]
     d_attended = d_y.new_empty(shape) if wants_attended else None
     steps.linears_backward(plan.output, attended, (d_y,), None if d_attended is None else d_attended.view(len(d_y), -1))
-    return d_attended, d_residual if wants_residual else None
+    return d_attended, d_residual.view(as_given) if wants_residual else None
 
 
 _apply = node.direct(AfterAttentionNode)
@@ -121,12 +130,13 @@ def after_attention(
     plan: AfterAttention, backend: str, weights: Weights, attended: Tensor, residual: Tensor, seeds: Seeds,
     next_norm: NextNorm = None,
 ) -> tuple[Tensor, Maybe]:  # fmt: skip
-    """The layer's output, [rows, width]. With it comes the sum that a post-LN layer made it of, or its `next_norm`."""
+    """The layer's output. With it come the rows of the sum that a post-LN layer made it of, or of its `next_norm`."""
     norm, weight = next_norm or (None, None)
     if not torch.is_grad_enabled():
         out, other = node.forward(_forward, plan, norm, backend, weights, seeds, False, attended, residual, weight)
         return out, other
-    return _apply((plan, norm, backend, weights, seeds, weight), attended, residual, *weights.tensors)
+    places, learning = node.learning(weights)
+    return _apply((plan, norm, backend, weights, seeds, places, weight), attended, residual, *learning)
 
 
 def _norm_again(backend: str, norm: Norm, total: Tensor, weight: Tensor, bias: Maybe) -> Tensor:

@@ -1,7 +1,6 @@
 """What the two blocks' autograd nodes share."""
 
-import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -22,15 +21,19 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
 
-def as_rows(tensor: Tensor, rows: int) -> Tensor:
-    return tensor.contiguous().view(rows, -1)
+def as_rows(tensor: Any, width: int) -> Any:
+    return tensor if tensor is None or tensor.shape[1:] == (width,) else tensor.contiguous().view(-1, width)
 
 
-def seeds(backend: str, device: torch.device, count: int) -> Iterator[Tensor]:
-    """On a CPU they are the very draws that the layer's own modules make. A GPU makes all in one launch."""
-    if backend == "triton" and count:
-        return iter(rng.draw_seeds(device, count))
-    return map(rng.draw_seed, [device] * count)
+def seeds(backend: str, device: torch.device, first: int, second: int) -> tuple[Seeds, Seeds]:
+    """Of a layer's two blocks. On a CPU they are the very draws that its own modules make, each when its block begins.
+
+    A GPU makes all in one launch.
+    """
+    if backend == "triton" and first + second:
+        drawn = tuple(rng.draw_seeds(device, first + second))
+        return iter(drawn[:first]), iter(drawn[first:])
+    return map(rng.draw_seed, [device] * first), map(rng.draw_seed, [device] * second)
 
 
 def forward(
@@ -44,14 +47,20 @@ def forward(
         results = body(plan, options, steps, iter(tensors[len(inputs) : len(own)]), *tensors[: len(inputs)])
         return (*results, *steps.saved) if saves else results
 
-    own = *inputs, *itertools.islice(seeds, plan.seeds)
+    own = *inputs, *seeds
     if weights.quantised or weights.gathered:  # bitsandbytes launches by itself
         return flat(*own, *weights.tensors)
     return traced.run(backend, (body, plan, options, inputs[0].shape, saves), flat, (*own, *weights.tensors))
 
 
-def remember(ctx: Any, plan: object, backend: str, weights: Weights, shape: torch.Size) -> None:
-    ctx.call = plan, backend, weights.quantised, shape
+def learning(weights: Weights) -> tuple[tuple[int, ...], list[Any]]:
+    """The places of the weights that are inputs of a node, and those weights. A frozen one is only saved."""
+    places = tuple([place for place, own in enumerate(weights.tensors) if own is not None and own.requires_grad])
+    return places, [weights.tensors[place] for place in places]
+
+
+def remember(ctx: Any, plan: object, backend: str, weights: Weights, places: tuple[int, ...], shape: object) -> None:
+    ctx.call = plan, backend, weights.quantised, len(weights.tensors), places, shape
     ctx.set_materialize_grads(False)
 
 
@@ -65,25 +74,23 @@ class _NoSecondDerivative(torch.autograd.Function):
         registration._refuse_second_derivative(ctx)
 
 
-def differentiate(
-    ctx: Any, body: Callable[..., Sequence[Maybe]], first: int, incoming: tuple[Maybe, ...]
-) -> tuple[Maybe, ...]:
-    """A node's inputs are its call, activations, and from `first` on the weights. It saved one activation first.
+def differentiate(ctx: Any, body: Callable[..., Sequence[Maybe]], incoming: tuple[Maybe, ...]) -> tuple[Maybe, ...]:
+    """A node's inputs are its call, activations, and the weights that learn. It saved an activation, then all weights.
 
     `body(plan, shape, wanted, steps, x, *incoming)` gives the activations' gradients.
     """
 
     def flat(x: Maybe, *rest: Maybe) -> Sequence[Maybe]:
         saved = list(rest[len(incoming) :])
-        steps = Steps(backend, Weights(tuple(saved[: len(wanted) - first]), quantised), saved, wanted[first:])
-        return *body(plan, shape, wanted[1:first], steps, x, *rest[: len(incoming)]), *steps.grads
+        steps = Steps(backend, Weights(tuple(saved[:count]), quantised), saved, places)
+        return *body(plan, shape, wanted, steps, x, *rest[: len(incoming)]), *map(steps.grads.get, places)
 
-    (plan, backend, quantised, shape), wanted, (x, *kept) = ctx.call, ctx.needs_input_grad, recipes.saved(ctx)
+    (plan, backend, quantised, count, places, shape), (x, *kept) = ctx.call, recipes.saved(ctx)
+    wanted = ctx.needs_input_grad[1 : -len(places) or None]
     if torch.is_grad_enabled():
         with torch.no_grad():
             grads = None, *flat(x, *incoming, *kept)
-        weights = kept[: len(wanted) - first]
-        return _NoSecondDerivative.apply(grads, x, *incoming, *weights, torch.empty(0, requires_grad=True))
+        return _NoSecondDerivative.apply(grads, x, *incoming, *kept[:count], torch.empty(0, requires_grad=True))
     if quantised:
         return None, *flat(x, *incoming, *kept)
-    return None, *traced.run(backend, (body, plan, shape, wanted), flat, (x, *incoming, *kept))
+    return None, *traced.run(backend, (body, plan, shape, wanted, places), flat, (x, *incoming, *kept))

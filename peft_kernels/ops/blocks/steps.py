@@ -29,19 +29,19 @@ def _launchers(backend: str) -> SimpleNamespace:
 class Steps:
     """One pass over a block. Forward pushes what backward needs on `saved`, and backward pops it."""
 
-    def __init__(self, backend: str, weights: Weights, saved: list[Any], wanted: Sequence[bool] = ()) -> None:
+    def __init__(self, backend: str, weights: Weights, saved: list[Any], wanted: Sequence[int] = ()) -> None:
         self.tensors: Any = weights.tensors
         self.kernels, self.weights, self.saved, self.wanted = _launchers(backend), weights, saved, wanted
-        self.grads: list[Maybe] = [None] * len(wanted)
+        self.grads: dict[int, Tensor] = {}  # by place, as `wanted` is
         self.buffer: Maybe = None
 
     def _grad(self, place: int) -> Maybe:
-        if self.wanted[place]:
+        if place in self.wanted:
             self.grads[place] = torch.empty_like(self.tensors[place])
-        return self.grads[place]
+        return self.grads.get(place)
 
     def learns(self, group: Linears) -> bool:
-        return any(self.wanted[linear.down] or self.wanted[linear.up] for linear in group.members)
+        return any(linear.down in self.wanted or linear.up in self.wanted for linear in group.members)
 
     def _weight(self, linear: Linear, x: Tensor) -> Tensor:
         """A quantised one is valid until the next, since all of a block's share one buffer."""
