@@ -43,6 +43,14 @@ const std::vector<const Kernels*>& supported() {
   return found;
 }
 
+bool multiplies_pairs() {
+#if defined(__x86_64__)
+  return __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
 const Kernels& kernels_for(const std::string& name) {
   for (const Kernels* kernels : supported())
     if (name == kernels->name) return *kernels;
@@ -294,6 +302,7 @@ PYBIND11_MODULE(_C, m) {
     bool transposes;
     r.read(call, input(p.a, p.M, p.K), Turnable{p.weight, depth, p.N, p.turned}, transposes, p.bias,
            output(p.c, rows, cols), p.adds);
+    p.in_pairs = multiplies_pairs();
     if (transposes) std::swap(depth, p.N), p.turned = !p.turned;
     if (depth != p.K || rows != p.M || cols != p.N) {
       const py::str message("a matmul of [{}, {}] and [{}, {}] does not give [{}, {}]");

@@ -165,6 +165,7 @@ struct LayerProduct {
   Tensor a, weight, bias, c;
   Index M, K, N;
   bool turned, adds;  // to what c holds
+  bool in_pairs;      // whether the processor has AVX-512's bfloat16 instructions
 };
 
 // One adapter's rows in a bank. A threshold of 0 drops nothing.

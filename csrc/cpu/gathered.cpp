@@ -56,6 +56,12 @@ void gathered_through(const Gathered& a, const GatheredPass& p, int threads) {
       else
         fill_zero(y, rows, p.out_width);
       if (s.rank) {
+        if (size <= FEW_ROWS) {  // each weight is used once, and in short runs side by side it would come in slowly
+          Lookahead weights;
+          weights.add(rows_of(p.first).from(s.start), s.rank, p.width);
+          weights.add(rows_of(p.second).from(s.start), s.rank, p.out_width);
+          weights.advance(INT64_MAX);
+        }
         load_rows(rows_of(p.from).from(token), rows, p.width, from);
         if (!p.backward) input.apply(s.input_threshold, from, token, rows, 0, p.width);
         const Rows weight = rows_of(p.first).from(s.start);

@@ -14,6 +14,7 @@ struct Product {
   Panels b;
   Matrix c;
   Addend addend;
+  bool pairs = false;
 
   PK_INLINE Product from(Index row, Index col) const {
     const Matrix added = addend.matrix.data ? addend.matrix.from(row, col) : Matrix{};
@@ -21,12 +22,27 @@ struct Product {
             {a.data + row * a.row, a.row, a.step},
             b.from(0, col),
             c.from(row, col),
-            {added, addend.bias ? addend.bias + col : nullptr}};
+            {added, addend.bias ? addend.bias + col : nullptr},
+            pairs};
   }
 };
 
+template <bool PAIRS>
+PK_INLINE void multiply_add(Vec& sum, Vec a, Vec b) {
+#if defined(__AVX512F__)  // written out, so that no other code is compiled for processors that have it
+  if constexpr (PAIRS) asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#endif
+  if constexpr (!PAIRS) sum += a * b;
+}
+
+PK_INLINE Vec splat_bits(const float* from) {
+  uint32_t bits;
+  __builtin_memcpy(&bits, from, sizeof bits);
+  return (Vec)(Words{} + bits);
+}
+
 // Blocks of ROWS x VECTORS results, each kept in registers: `blocks` of them, going down or across.
-template <int ROWS, int VECTORS, bool TRANSPOSED>
+template <int ROWS, int VECTORS, bool TRANSPOSED, bool PAIRS = false>
 void micro_kernel(const Product& p, Index blocks, bool across, Lookahead* ahead) {
   const Index K = p.K, a_row = TRANSPOSED ? 1 : p.a.row, a_step = TRANSPOSED ? p.a.step : 1;
   const Index b_row = p.b.row, b_vector = p.b.vector, pieces = 1 + K / 48;
@@ -49,9 +65,9 @@ void micro_kernel(const Product& p, Index blocks, bool across, Lookahead* ahead)
       for (int j = 0; j < VECTORS; ++j) rights[j] = load(right + j * b_vector);
 #pragma GCC unroll 6
       for (int i = 0; i < ROWS; ++i) {
-        const Vec one = splat(left[i * a_row]);
+        const Vec one = PAIRS ? splat_bits(left + i * a_row) : splat(left[i * a_row]);
 #pragma GCC unroll 4
-        for (int j = 0; j < VECTORS; ++j) acc[i][j] += one * rights[j];
+        for (int j = 0; j < VECTORS; ++j) multiply_add<PAIRS>(acc[i][j], one, rights[j]);
       }
     }
     auto each = [&](auto* at, Index stride, auto visit) __attribute__((always_inline)) {
@@ -73,6 +89,8 @@ PK_INLINE void run(const Product& p, Index rows, Index vectors, Index blocks, bo
     if (rows < ROWS) return run<ROWS - 1, VECTORS>(p, rows, vectors, blocks, across, ahead);
   if constexpr (VECTORS > 1)
     if (vectors < VECTORS) return run<ROWS, VECTORS - 1>(p, rows, vectors, blocks, across, ahead);
+  if constexpr (HAS_PAIRS)
+    if (p.pairs) return micro_kernel<ROWS, VECTORS, false, true>(p, blocks, across, ahead);
   (p.a.step == 1 ? micro_kernel<ROWS, VECTORS, false> : micro_kernel<ROWS, VECTORS, true>)(p, blocks, across, ahead);
 }
 
@@ -100,9 +118,9 @@ void multiply_across(Index M, Index vectors, const Product& p, Lookahead* ahead)
 void multiply_down(Index M, Index vectors, const Product& p, Lookahead* ahead) {
   alignas(64) float copy[KC * NV * W];
   // Rows far apart share a few cache sets and would evict each other, so such a panel is copied.
-  const bool copied = M > MR && p.K <= KC && p.b.row * p.K > 8192 && p.b.row % 64 == 0;
-  for (Index vector = 0; vector < vectors; vector += NV) {
-    const Index width = min(NV, vectors - vector);
+  const bool copied = M > MR && p.K <= KC && p.b.row * p.K > 8192 && p.b.row % 64 == 0 && p.b.row > NV * W;
+  for (Index vector = 0, width; vector < vectors; vector += width) {
+    width = cdiv(vectors - vector, cdiv(vectors - vector, NV));  // even panels, since a narrow one is slow
     Product panel = p.from(0, vector * W);
     if (copied) {
       for (Index k = 0; k < p.K; ++k)
@@ -127,6 +145,10 @@ void multiply(Index M, Index N, Index K, Left a, Panels b, Matrix c, Addend adde
     multiply_down(M, vectors,
                   {min(depth, K - k), {a.data + k * a.step, a.row, a.step}, b.from(k, 0), c, k ? Addend{c} : addend},
                   ahead);
+}
+
+void multiply_deep(Index M, Index N, Index K, bool pairs, Left a, Panels b, Matrix c, Addend addend, Lookahead* ahead) {
+  multiply_down(M, cdiv(N, W), {K, a, b, c, addend, pairs}, ahead);
 }
 
 void multiply_unpacked(Index M, Index N, Index K, Matrix a, Rows b, Matrix c) {

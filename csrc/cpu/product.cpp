@@ -1,6 +1,7 @@
 // A layer's product with a weight of any dtype, which is widened to float32 a tile at a time.
 #include "bottleneck.h"
 #include "kernels.h"
+#include "product_by_panels.h"
 
 namespace pk::PK_ISA {
 namespace {
@@ -68,7 +69,8 @@ void dot_products(const LayerProduct& p, int threads) {
 
 void product(const LayerProduct& p, int threads) {
   if (p.turned && p.M <= DECODING) return dot_products(p, threads);
-  const Index slab = round_up(cdiv(p.N, round_up(cdiv(p.N, SLAB), threads)), NV * W), slabs = cdiv(p.N, slab);
+  if (product_by_panels(p, threads)) return;
+  const Index slab = round_up(cdiv(p.N, round_up(cdiv(p.N, SLAB), threads)), 16), slabs = cdiv(p.N, slab);
   const Index height = cdiv(p.M, cdiv(p.M, TALLEST)), step = round_up(cdiv(p.K, cdiv(p.K, DEPTH)), W);
   const Rows a = rows_of(p.a), weight = rows_of(p.weight), c = rows_of(p.c);
   const bool direct = c.usable_in_place(p.N);

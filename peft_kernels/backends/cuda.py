@@ -8,6 +8,8 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from peft_kernels.backends import tracing
+
 DEVICE_TYPE = "cuda"
 MOST_TOKENS = 64  # beyond these, tensor cores are worth their launches
 NO_KERNEL = "it has no kernel for this op; the GPU kernels are in 'triton'"
@@ -50,5 +52,6 @@ def address(tensor: Tensor | None) -> int:
 
 def run(kernel: str, like: Tensor, *arguments: object) -> None:
     """On torch's current stream, so that the launch keeps its place among torch's, and can be captured."""
+    tracing.give_up()  # the arguments hold addresses
     with torch.cuda.device(like.device):
         getattr(extension(), kernel)(like.device.index, torch.cuda.current_stream().cuda_stream, arguments)

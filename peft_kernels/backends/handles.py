@@ -73,8 +73,7 @@ def launch(kernel: Any, grid: tuple[int, ...], /, *args: Any, **constants: Any) 
         tuple(constants), tuple(constants.values()), runtime.debug, knobs.compilation.instrumentation_mode,
     )  # fmt: skip
     if (found := handles.compiled.get(key)) is None:
-        if recorder is not None:
-            recorder.faithful = False
+        tracing.give_up()
         handles.first_launch(key, kernel, grid, args, constants)
         return
     (compiled, rest), sizes = found, (*grid, 1, 1)[:3]

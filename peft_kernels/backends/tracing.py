@@ -47,9 +47,14 @@ class Recorder(TorchFunctionMode):
     def __init__(self, tensors: Tensors) -> None:
         super().__init__()
         self.inputs, self.numbers = [f"t{place}" for place in range(len(tensors))], itertools.count(len(tensors))
-        named = zip(tensors, self.inputs, strict=True)
         self.names: Any = WeakIdKeyDictionary()
-        self.names.update((tensor, name) for tensor, name in named if tensor is not None)
+        self.present: dict[str, Tensor] = {}
+        self.misfits: list[str] = []  # conditions under which other tensors are not like these
+        for tensor, name in zip(tensors, self.inputs, strict=True):
+            if tensor is None or tensor in self.names:
+                self.misfits.append(f"{name} is not {tensor if tensor is None else self.names[tensor]}")
+            else:
+                self.names[tensor], self.present[name] = name, tensor
         self.lines: list[str] = []
         self.late: dict[Hashable, str] = {}
         self.constants: dict[str, Any] = {}
@@ -100,25 +105,20 @@ class Recorder(TorchFunctionMode):
             yield
         self.lines.append(call)
 
-    def trace(self, tensors: Tensors, results: Tensors, aligned: bool) -> Trace | None:
+    def trace(self, results: Tensors, aligned: bool) -> Trace | None:
         """Each tensor is let go after its last use."""
         lines = [*self.lines, f"return ({''.join(f'{self._source(result)}, ' for result in results)})"]
         last = {name: index for index, line in enumerate(lines) for name in _VARIABLE.findall(line)}
         for name, index in last.items():
             lines[index] += f"; del {name}" * (name not in self.inputs and index < len(self.lines))
-        present = {name: tensor for name, tensor in zip(self.inputs, tensors, strict=True) if tensor is not None}
-        misfits = [f"{name} is not None" for name in self.inputs if name not in present]
-        misfits.append(f"not {self._source(alike := guard(list(present.values())))}({', '.join(present)})")
+        present = self.present
+        misfits = [*self.misfits, f"not {self._source(guard(list(present.values())))}({', '.join(present)})"]
         misfits += [f"({' | '.join(f'{name}.data_ptr()' for name in present)}) % 16"] * aligned
-        if not (self.faithful and alike(*present.values())) or (aligned and _is_misaligned(tensors)):
+        if not self.faithful or (aligned and any(tensor.data_ptr() % 16 for tensor in present.values())):
             return None
         body = "\n ".join([f"if {' or '.join(misfits)}: return None", *lines])
         exec(compile(f"def trace({', '.join(self.inputs)}):\n {body}", "<peft_kernels trace>", "exec"), self.constants)
         return self.constants.pop("trace")
-
-
-def _is_misaligned(tensors: Tensors) -> bool:
-    return any(tensor is not None and tensor.data_ptr() % 16 for tensor in tensors)
 
 
 def guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
@@ -153,6 +153,12 @@ def _recording(recorder: Recorder | None) -> Iterator[None]:
         thread.recorder = outer
 
 
+def give_up() -> None:
+    """For what a launcher does that no trace could do again."""
+    if thread.recorder is not None:
+        thread.recorder.faithful = False
+
+
 def run(key: Hashable, function: Callable[..., Tensors], tensors: Tensors, aligned: bool) -> Tensors:
     """`function(*tensors)`, which has to depend on nothing but the key, the tensors' layouts and, in kernels, their
     values. With `aligned` it also depends on their lying on 16 bytes. Gradients must be off.
@@ -171,7 +177,7 @@ def run(key: Hashable, function: Callable[..., Tensors], tensors: Tensors, align
         return function(*tensors)
     with _recording(recorder := Recorder(tensors)), recorder:
         results = function(*tensors)
-    made = recorder.trace(tensors, results, aligned)
+    made = recorder.trace(results, aligned)
     own.calls = 0 if made else -16 * REPEATS
     own.traces = [*own.traces, made][-MOST_TRACES:] if made else own.traces
     return results

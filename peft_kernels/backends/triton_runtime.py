@@ -71,8 +71,8 @@ def addressable(tensor: Tensor) -> Tensor:
 
 def on_device(like: Tensor) -> contextlib.AbstractContextManager[object]:
     elsewhere = like.is_cuda and like.get_device() != torch.cuda.current_device()
-    if elsewhere and tracing.thread.recorder is not None:
-        tracing.thread.recorder.faithful = False  # a trace does not switch devices
+    if elsewhere:
+        tracing.give_up()
     return torch.cuda.device(like.device) if elsewhere else _HERE
 
 

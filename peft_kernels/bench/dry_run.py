@@ -14,7 +14,7 @@ import triton
 from torch import Tensor
 from triton.runtime.jit import KernelInterface
 
-from peft_kernels.backends import choice, trust
+from peft_kernels.backends import choice, tracing, trust
 from peft_kernels.bench import gpu_cases, gpu_steps, launches, timing, varlen_on_cpu
 from peft_kernels.bench.gpu_cases import CONTENDERS, OURS, PEFT, GpuStep, Prepare
 from peft_kernels.bench.stub_driver import stub_driver
@@ -146,6 +146,8 @@ def host_ms(case: GpuStep, rounds: int) -> dict[str, float]:
         steps = {name: gpu_steps.training(model, batches, autocast) for name, model in models.items()}
         steps[OURS]()  # with the checks at first use, which need the kernel's own results
         with varlen_on_cpu.at_the_cost_of_sdpa():
+            for _ in range(tracing.REPEATS):  # as in any run of training, every block then has its trace
+                steps[OURS]()
             times = timing.interleave(steps, CPU, rounds)
     return {name: 1e3 * statistics.median(seconds) for name, seconds in times.items()}
 

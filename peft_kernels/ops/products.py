@@ -34,8 +34,14 @@ def cpu_lacks(dtype: torch.dtype) -> bool:
     return dtype in _INSTRUCTIONS and not any(map(torch.cpu.get_capabilities().get, _INSTRUCTIONS[dtype]))
 
 
+def _is_ahead_in(dtype: torch.dtype) -> bool:
+    """Of oneDNN, on a processor that has instructions for the dtype."""
+    return dtype == torch.bfloat16 and most_float32_rows() == math.inf
+
+
 def may_take(dtype: torch.dtype) -> bool:
-    return (most_float32_rows() > 0 if dtype == torch.float32 else cpu_lacks(dtype)) and native.fault() is None
+    ahead = most_float32_rows() > 0 if dtype == torch.float32 else cpu_lacks(dtype) or _is_ahead_in(dtype)
+    return ahead and native.fault() is None
 
 
 def takes(rows: int, weight: Tensor) -> bool:

@@ -76,16 +76,21 @@ class MixedBatch:
             raise ValueError(f"{ADAPTER_NAMES} has {len(self.rows)} names, but a layer was given {batch} rows")
         return constant(tuple(row for row in self.rows for _ in range(batch // len(self.rows))), device)
 
-    def update(self, named: Named, x: Tensor, residual: Tensor, after_norm: bool = False) -> Tensor:
-        """`residual`, plus each row's own LoRA or adapter on x."""
+    def bank(self, named: Named, dtype: torch.dtype, after_norm: bool = False) -> ops.Bank | None:
+        """Of the rows' LoRAs or adapters there, if they have any."""
 
         def make() -> ops.Bank | None:
             own = (n in named and getattr(served(named, n)[0], "after_norm", False) == after_norm for n in self.names)
             modules: list[Any] = [named[name] if has else None for name, has in zip(self.names, own, strict=True)]
             return ops.Bank([m and _update_of(m) for m in modules], dtype) if any(modules) else None
 
+        return self.kept((id(named), after_norm, dtype), make)
+
+    def update(self, named: Named, x: Tensor, residual: Tensor, after_norm: bool = False) -> Tensor:
+        """`residual`, plus each row's own LoRA or adapter on x."""
+
         def prepare() -> Callable[[Tensor, Tensor], Tensor]:
-            if (bank := self.kept(key, make)) is None:
+            if (bank := self.bank(named, dtype, after_norm)) is None:
                 return lambda x, residual: residual
             ids = self.ids(x.shape[0], x.device)
             if decodes:

@@ -142,13 +142,16 @@ def _run(layer: nn.Module, x: Tensor, kwargs: Arguments) -> Tensor | str:
         return f"the cache is a {type(cache).__name__}"
     if width != plan.width or (rotation is None) != (first.rotary is None):
         return "its input or its rotary embedding has another shape, or that embedding trains"
+    weights, later = plan.before.weights(before, adapter, x), plan.after.weights(after, adapter, x)
+    if weights is None or later is None:
+        return "the rows have different adapters, with dropout or beyond the kernels"
 
     normed = None
     if first.norm is not None and first.norm.rms:
         first_norms[own.index] = first.norm, plan.before.holders[first.norm.weight]
         now = first.norm, before[first.norm.weight], torch_compat.version(x)
         normed = handed[-1] if handed and all(map(operator.is_, handed[:2], now)) and handed[2] == now[2] else None
-    seeds, weights = node.seeds(backend, x.device, *plan.seeds), plan.before.weights(before, adapter, batch)
+    seeds = node.seeds(backend, x.device, *plan.seeds)
     q, k, v, residual = before_attention(first, backend, weights, x, rotation, seeds[0], normed)
 
     options = {key: value for key, value in kwargs.items() if key not in _NOT_PASSED_ON}
@@ -158,7 +161,7 @@ def _run(layer: nn.Module, x: Tensor, kwargs: Arguments) -> Tensor | str:
         module, q, k, v, kwargs.get("attention_mask"), **plan.call.options, **options
     )
 
-    second, weights = plan.after.plan, plan.after.weights(after, adapter, batch)
+    second, weights = plan.after.plan, later
     joined = _next_norm(layer, x) if context.verified and second.pre_norm else None
     out, other = after_attention(
         second, backend, weights, node.cast(attended[0], second.dtype), residual, seeds[1], joined

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from peft_kernels.backends import choice, trust, tuning
-from peft_kernels.models.adapters.registry import Named
 from peft_kernels.models.fused_layer import parity
 from peft_kernels.models.fused_layer.parts import Parts, parts_of
 from peft_kernels.models.fused_layer.reading import Entry, Reader, Unfused, check_nothing_is_passed_over
@@ -19,7 +18,8 @@ from peft_kernels.models.patch.snapshot import Snapshot
 from peft_kernels.models.spec import user_code
 from peft_kernels.models.spec.families import SubLayer
 from peft_kernels.ops.add_norm.call import MAX_WIDTH as WIDEST_NORM
-from peft_kernels.ops.blocks.plan import ABSENT, AfterAttention, BeforeAttention, Linears, Weights
+from peft_kernels.ops.blocks.plan import ABSENT, BESIDE_FFN, AfterAttention, BeforeAttention, Gathered, Linears, Weights
+from peft_kernels.ops.gathered_low_rank import api as gathered_api
 from peft_kernels.ops.lora_linear.api import route_key
 from peft_kernels.ops.low_rank.api import kernel_limit
 
@@ -67,16 +67,34 @@ class Block:
     def parameters(self) -> list[Any]:
         return list(map(dict.get, self.holders, self.names))
 
-    def weights(self, tensors: list[Any], adapter: Any, batch: int) -> Weights:
-        dtype, quantised, gathered = self.plan.dtype, {}, {}
+    def weights(self, tensors: list[Any], adapter: Any, x: Tensor) -> Weights | None:
+        """None where the rows' adapters need their modules."""
+        dtype, quantised = self.plan.dtype, {}
         for place in self.casts:
             tensors[place] = tensors[place].to(dtype)
         for place in self.quantised:
             weight, tensors[place] = tensors[place], None
             quantised[place] = weight.quant_state.shape.numel(), functools.partial(_dequantised, weight)
+        if not self.mixed:
+            return Weights((*tensors, None), quantised)
+        banks = adapter.kept((self, x.shape), functools.partial(self._banks, adapter, x))
+        return banks and Weights((*tensors, *banks[0], None), quantised, banks[1])
+
+    def _banks(self, batch: Any, x: Tensor) -> tuple[list[Any], tuple[Gathered, ...]] | None:
+        tensors, gathered = list[Any](), []
         for place, named in self.mixed.items():
-            gathered[place] = functools.partial(_gathered, adapter, named, batch)
-        return Weights((*tensors, None), quantised, gathered)
+            if (bank := batch.bank(named, self.plan.dtype)) is None:
+                continue
+            if bank.drops:
+                return None
+            sides = [bank.down.new_empty(*x.shape[:2], side.shape[1]) for side in (bank.down, bank.up)]
+            residual = sides[1] if place != BESIDE_FFN or self.plan.pre_norm else x
+            call, backend = gathered_api.checked(sides[0], bank, batch.ids(len(x), x.device), residual, None)
+            if backend == "reference":
+                return None
+            gathered.append(Gathered(place, len(self.entries) + len(tensors), call.hidden_width, backend))
+            tensors += *call[1:5], call.ids, call.table
+        return tensors, tuple(gathered)
 
 
 def _dequantised(weight: Any, buffer: Tensor) -> Tensor:
@@ -84,10 +102,6 @@ def _dequantised(weight: Any, buffer: Tensor) -> Tensor:
     if state.dtype != buffer.dtype or buffer.is_cpu:  # bitsandbytes fills no buffer on a CPU
         return dequantise(weight.data.view(-1, 1), state).to(buffer.dtype)
     return dequantise(weight.data.view(-1, 1), state, out=buffer)
-
-
-def _gathered(batch: Any, named: Named, rows: int, x: Tensor, y: Tensor) -> Tensor:
-    return batch.update(named, x.view(rows, -1, x.shape[1]), y.view(rows, -1, y.shape[1])).view(y.shape)
 
 
 def _check(entry: Entry, tensor: Tensor, setting: Setting) -> None:

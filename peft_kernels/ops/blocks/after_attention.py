@@ -33,8 +33,10 @@ def _rows(
     [y] = steps.linears(plan.last, steps.activate(plan.activation, *first), seeds)
     if plan.adapter is not None and plan.pre_norm:
         y = steps.adapter(plan.adapter, x, y, seeds)
-    if (gathered := steps.weights.gathered.get(BESIDE_FFN)) is not None:
-        y, residual = (gathered(x, y), residual) if plan.pre_norm else (y, gathered(x, residual))
+    if plan.pre_norm:
+        y = steps.gathered(BESIDE_FFN, x, y)
+    else:
+        residual = steps.gathered(BESIDE_FFN, x, residual)
     saved += *first, total, seed
     if plan.last_norm is not None and not plan.pre_norm:
         out, total, seed = steps.add_norm(plan.last_norm, y, residual, seeds)

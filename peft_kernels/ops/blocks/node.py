@@ -48,9 +48,10 @@ def forward(
         return (*results, *steps.saved) if saves else results
 
     own = *inputs, *seeds
-    if weights.quantised or weights.gathered:  # bitsandbytes launches by itself
+    if weights.quantised:  # bitsandbytes launches by itself
         return flat(*own, *weights.tensors)
-    return traced.run(backend, (body, plan, options, inputs[0].shape, saves), flat, (*own, *weights.tensors))
+    key = body, plan, options, inputs[0].shape, saves, weights.gathered
+    return traced.run(backend, key, flat, (*own, *weights.tensors))
 
 
 def learning(weights: Weights) -> tuple[tuple[int, ...], list[Any]]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 ABSENT = -1  # the place of the None that ends a block's tensors
-BESIDE_FFN = -2  # among `Weights.gathered`, the rows' adapters
+BESIDE_FFN = -2
 
 
 class Linear(NamedTuple):
@@ -105,14 +105,22 @@ class AfterAttention(NamedTuple):
         return self.output.drops + self.first.drops + self.last.drops + sum(bool(p and p.dropout) for p in parts)
 
 
+class Gathered(NamedTuple):
+    """Each row's own LoRA or adapter, in a mixed batch."""
+
+    beside: int  # the place of a linear layer's weight, or BESIDE_FFN
+    first: int  # the place of its bank's down, up and their biases, and then of the ids and the table
+    hidden_width: int
+    backend: str
+
+
 class Weights(NamedTuple):
     """Of one call."""
 
     tensors: tuple[Tensor | None, ...]
     # By the place of a linear layer's weight, which is None there. It is given a buffer of the weight's size to fill.
     quantised: Mapping[int, tuple[int, Callable[[Tensor], Tensor]]] = {}
-    # By the same place, and without gradients: adds each row's own update of its first argument to its second.
-    gathered: Mapping[int, Callable[[Tensor, Tensor], Tensor]] = {}
+    gathered: tuple[Gathered, ...] = ()  # without gradients
 
 
 Seeds = Iterator[Tensor]  # one for each dropout, in the order in which the layer's own modules would draw them

@@ -12,6 +12,8 @@ from peft_kernels.ops import products
 from peft_kernels.ops.activate import call as activate
 from peft_kernels.ops.add_norm import call as add_norm
 from peft_kernels.ops.blocks.plan import ABSENT, Adapter, Linear, Linears, Norm, Rotary, Seeds, Weights
+from peft_kernels.ops.gathered_low_rank import call as gathered
+from peft_kernels.ops.gathered_low_rank import library as gathered_library
 from peft_kernels.ops.lora_linear import call as lora
 from peft_kernels.ops.low_rank import call as low_rank
 from peft_kernels.ops.registration import launcher
@@ -61,7 +63,7 @@ class Steps:
         return lora.Call(x, projections, seed, group.route)
 
     def linears(self, group: Linears, x: Tensor, seeds: Seeds) -> list[Tensor]:
-        rows, gathered = x.shape[0], self.weights.gathered
+        rows = x.shape[0]
         outs = [x.new_empty(rows, linear.out) for linear in group.members]
         if group.updated:
             call = self._lora_call(group, x, next(seeds) if group.drops else None)
@@ -73,9 +75,17 @@ class Steps:
                 products.project(x, self._weight(linear, x), self.tensors[linear.bias], outs[index])
             elif group.route == "vendor":
                 products.project(x, self._weight(linear, x), None, outs[index], True)
-            if linear.weight in gathered:
-                outs[index] = gathered[linear.weight](x, outs[index])
+            outs[index] = self.gathered(linear.weight, x, outs[index])
         return outs
+
+    def gathered(self, beside: int, x: Tensor, residual: Tensor) -> Tensor:
+        """`residual`; in a mixed batch, plus each row's own update there."""
+        for own in self.weights.gathered:
+            if own.beside == beside:
+                down, up, down_bias, up_bias, ids, table = self.tensors[own.first : own.first + 6]
+                call = gathered.Call(x, down, up, down_bias, up_bias, residual, ids, table, None, own.hidden_width)
+                return gathered_library.outputs(call, own.backend)[0]
+        return residual
 
     def linears_backward(self, group: Linears, x: Any, d_outs: Sequence[Maybe], d_x: Maybe, adds: bool = False) -> None:
         """Fills `d_x`, or adds to it. `x` is needed where there is a LoRA."""

@@ -31,20 +31,20 @@ def gathered_low_rank(
         >>> gathered_low_rank(torch.randn(3, 10, 32), bank, torch.tensor([1, -1, 0], dtype=torch.int32)).shape
         torch.Size([3, 10, 8])
     """
-    call, name = _checked(x, bank, ids, residual, backend)
+    call, name = checked(x, bank, ids, residual, backend)
     y = reference.gathered_low_rank(call) if name == "reference" else library.forward(*call, name)[0]
     return y.view(*x.shape[:-1], y.shape[1])
 
 
 def repeated(x: Tensor, bank: Bank, ids: Tensor, residual: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
     """The op on any x and residual of these shapes and dtypes, without gradients. It is checked once, for decoding."""
-    call, name = _checked(x, bank, ids, residual, None)
+    call, name = checked(x, bank, ids, residual, None)
     if name == "reference" or bank.drops or call.x.dtype != x.dtype or not x.numel():
         return lambda x, residual: gathered_low_rank(x, bank, ids, residual=residual)
     return library.repeated(call, name)
 
 
-def _checked(x: Tensor, bank: Bank, ids: Tensor, residual: Tensor | None, backend: str | None) -> tuple[Call, str]:
+def checked(x: Tensor, bank: Bank, ids: Tensor, residual: Tensor | None, backend: str | None) -> tuple[Call, str]:
     if not isinstance(bank, Bank):
         raise TypeError(f"bank must be a Bank, not {type(bank).__name__}")
     x, width, out = operand("x", x), bank.down.shape[1], bank.up.shape[1]

@@ -25,11 +25,15 @@ def _empty_outputs(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     return out, preact, torch.empty_like(preact)
 
 
-def _forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
-    call, outputs = Call(*args[:-1]), _empty_outputs(*args)
+def outputs(call: Call, backend: str) -> tuple[Tensor, Tensor, Tensor]:
+    found = _empty_outputs(*call, backend)
     if call.x.shape[0]:
-        launcher("gathered_low_rank", args[-1]).through(call, Pass(call.x, call.down, call.up, *outputs, False))
-    return outputs
+        launcher("gathered_low_rank", backend).through(call, Pass(call.x, call.down, call.up, *found, False))
+    return found
+
+
+def _forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return outputs(Call(*args[:-1]), args[-1])
 
 
 def repeated(call: Call, backend: str) -> Callable[[Tensor, Tensor], Tensor]:

@@ -25,8 +25,9 @@ def _kernels(backend: str | None, x: Tensor) -> ModuleType:
 
 
 def _logit_dtype(call: Call) -> torch.dtype:
-    """Our own matmul widens its operands in any case. PyTorch's rounds the logits as a plain head does."""
-    return torch.float32 if products.takes(call.x.shape[0], call.weight) else call.x.dtype
+    """Where our own matmul widens its operands in any case, float32. Else they are rounded as a plain head's are."""
+    widens = products.takes(call.x.shape[0], call.weight) and products.cpu_lacks(call.weight.dtype)
+    return torch.float32 if widens else call.x.dtype
 
 
 def _chunks(call: Call) -> Iterator[tuple[Chunk, Tensor, Tensor]]:

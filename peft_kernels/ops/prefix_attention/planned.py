@@ -58,10 +58,8 @@ def _traced(plan: Plan, body: Callable[..., Tensors], wanted: Hashable, *tensors
     def flat(*own: Any) -> Tensors:
         return body(plan, plan.call(*own[:6]), wanted, *own[6 : len(tensors)])
 
-    mask, _, offsets, of_keys = plan.terms
-    key = body, wanted, plan.backend, plan.options, plan.longest, tensors[0].shape, tensors[1].shape, offsets is of_keys
-    shared = plan.no_prefix, mask, offsets, None if offsets is of_keys else of_keys
-    return traced.run(plan.backend.removesuffix(library.VENDOR), key, flat, (*tensors, *shared))
+    key = body, wanted, plan.backend, plan.options, plan.longest, tensors[0].shape, tensors[1].shape
+    return traced.run(plan.backend.removesuffix(library.VENDOR), key, flat, (*tensors, plan.no_prefix, *plan.terms))
 
 
 def _forward(plan: Any, call: Call, _: None) -> tuple[Tensor, Tensor]:
