@@ -49,7 +49,7 @@ test-native: build
 
 test-interpreter: export PEFT_KERNELS_LANE = interpreter
 test-interpreter: build
-	TRITON_INTERPRET=1 $(PYTEST) -m 'interpreter $(TIER)' tests/ops tests/steps/test_gpu_path.py
+	TRITON_INTERPRET=1 $(PYTEST) -m 'interpreter $(TIER)' tests/ops tests/steps
 
 # Only the packages that differ are installed; the rest, and the extension, are those of the first environment.
 $(OLDEST)/installed: $(VENV)/installed constraints-oldest.txt

@@ -11,8 +11,10 @@ import triton
 import triton.language as tl
 from triton.runtime.errors import OutOfResources
 
+from peft_kernels.backends import tracing
 from peft_kernels.backends.compiling import start
 from peft_kernels.bench import stub_driver as stub
+from peft_kernels.ops import traced
 
 pytestmark = [pytest.mark.oldest, pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")]
 X = torch.zeros(64)
@@ -98,3 +100,26 @@ def test_a_kernel_that_does_not_fit_is_refused_again_without_the_jit(seen, monke
 def test_a_run_time_argument_by_keyword_is_refused(seen):
     with pytest.raises(TypeError, match="fill must take its 3 run-time arguments by position"):
         start(fill, 1)(X, None, count=32, BLOCK=64)
+
+
+def test_a_trace_gives_the_driver_the_same_on_the_current_stream(seen, monkeypatch):
+    monkeypatch.setattr(tracing, "REPEATS", 2)
+    calls, streams = [], []
+    monkeypatch.setattr(stub._Driver, "get_current_stream", lambda self, device: streams[-1])
+
+    def function(value):
+        calls.append(value)
+        start(fill, 3)(out := value.new_empty(64), value, 32, BLOCK=64)
+        return (out,)
+
+    for stream in range(4):
+        streams.append(stream)
+        [out] = traced.run("triton", "key", function, (value := torch.ones(4),))
+    first, *_, last = (launch.args for launch in seen.launches)
+    assert len(calls) == 2 and len(seen.launches) == 4
+    assert last[3] == 3 and last[9] is out and last[10] is value
+    assert first[:3] + first[4:6] + first[11:] == last[:3] + last[4:6] + last[11:]
+
+    monkeypatch.setattr(triton.knobs.runtime, "launch_enter_hook", print)  # a profiler's
+    traced.run("triton", "key", function, (value,))
+    assert len(calls) == 3 and seen.launches[-1].hooks[1] is print

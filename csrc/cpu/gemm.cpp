@@ -147,7 +147,8 @@ void multiply(Index M, Index N, Index K, Left a, Panels b, Matrix c, Addend adde
                   ahead);
 }
 
-void multiply_deep(Index M, Index N, Index K, bool pairs, Left a, Panels b, Matrix c, Addend addend, Lookahead* ahead) {
+void multiply_panel(Index M, Index N, Index K, bool pairs, Left a, Panels b, Matrix c, Addend addend,
+                    Lookahead* ahead) {
   multiply_down(M, cdiv(N, W), {K, a, b, c, addend, pairs}, ahead);
 }
 

@@ -29,10 +29,10 @@ struct Addend {
 // c [M, N] = a [M, K] b [K, N] + addend. Columns are computed up to a whole vector.
 void multiply(Index M, Index N, Index K, Left a, Panels b, Matrix c, Addend addend = {}, Lookahead* ahead = nullptr);
 
-// The same, with each sum in a register over the whole of K. With `pairs`, each element of a and b holds two bfloat16
-// values, neighbours along K, and K counts the pairs. That needs AVX-512's instructions for them, to which a denormal is 0.
+// The same for one panel of b, in one running sum. With `pairs`, each element of a and b holds two bfloat16 values,
+// neighbours along K, and K counts the pairs. That needs AVX-512's instructions for them, to which a denormal is 0.
 constexpr bool HAS_PAIRS = W == 16;
-void multiply_deep(Index M, Index N, Index K, bool pairs, Left a, Panels b, Matrix c, Addend addend, Lookahead* ahead);
+void multiply_panel(Index M, Index N, Index K, bool pairs, Left a, Panels b, Matrix c, Addend addend, Lookahead* ahead);
 
 // c [M, N] = a [M, K] b^T by dot products, for FEW_ROWS; b [N, K] is read where it lies.
 void multiply_unpacked(Index M, Index N, Index K, Matrix a, Rows b, Matrix c);

@@ -9,8 +9,9 @@ namespace pk::PK_ISA {
 class PanelProduct {
  public:
   static constexpr Index WIDTH = NV * W;
-  static constexpr Index DEEPEST = 3072;      // elements of a panel's column
-  static constexpr Index RUN = 24;            // rows that a thread takes at a time
+  static constexpr Index DEEPEST = 3072;  // elements of a panel's column
+  static constexpr Index CHAIN = 256;     // terms of one running sum; a longer one rounds more than the vendors' do
+  static constexpr Index RUN = 24;        // rows that a thread takes at a time
   static constexpr Index BAND_BYTES = 6 << 20;  // of the rows that pass every panel before the next ones do
 
   PanelProduct(const LayerProduct& p, bool pairs)
@@ -56,18 +57,21 @@ class PanelProduct {
     if (!pairs_) return pack(from, depth_, width, to);
     for (Index k = 0; k < depth_; ++k)
       for (Index j = 0; j < width; j += W) {
-        const Vec even = read(BFloat16{}, from.row(2 * k), j, width), odd = read(BFloat16{}, from.row(2 * k + 1), j, width);
+        const Vec even = read(BFloat16{}, from.row(2 * k), j, width),
+                  odd = read(BFloat16{}, from.row(2 * k + 1), j, width);
         store(to.from(k, j).data, (Vec)((Words)even >> 16 | (Words)odd));
       }
   }
 
   void work(Index task, Index next, float* packed) const {
-    const Index begin = task / panels_ * height_, rows = rows_in(task), n = task % panels_ * WIDTH, width = columns_in(task);
+    const Index begin = task / panels_ * height_, rows = rows_in(task), n = task % panels_ * WIDTH,
+                width = columns_in(task);
     if (__atomic_load_n(taken(task), __ATOMIC_RELAXED) >= rows) return;
     const Panels panel{packed, WIDTH, W};
     pack_panel(weight_of(task), width, panel);
     Lookahead ahead;
-    if (next < count_) ahead.add(weight_of(next), p_.turned ? columns_in(next) : p_.K, p_.turned ? p_.K : columns_in(next));
+    if (next < count_)
+      ahead.add(weight_of(next), p_.turned ? columns_in(next) : p_.K, p_.turned ? p_.K : columns_in(next));
     alignas(64) float results[RUN * WIDTH], bias[WIDTH];
     const Matrix sums{results, WIDTH};
     if (p_.bias.data) load_rows(rows_of(p_.bias).from(0, n), 1, width, {bias, 0});
@@ -76,8 +80,9 @@ class PanelProduct {
       const Rows a = elements(rows_of(p_.a).from(begin + first)), c = rows_of(p_.c).from(begin + first, n);
       for (Index i = 0; i < count; ++i)
         for (Index byte = 0; byte < width * element_size(c.dtype); byte += 64) __builtin_prefetch(c.row(i) + byte, 1);
-      multiply_deep(count, width, depth_, pairs_, Matrix{(float*)a.data, a.stride}, panel, sums,
-                    {{}, p_.bias.data ? bias : nullptr}, &ahead);
+      for (Index k = 0, step = cdiv(depth_, cdiv(depth_, CHAIN)); k < depth_; k += step)
+        multiply_panel(count, width, min(step, depth_ - k), pairs_, Matrix{(float*)a.data + k, a.stride},
+                       panel.from(k, 0), sums, k ? Addend{sums} : Addend{{}, p_.bias.data ? bias : nullptr}, &ahead);
       with_type(c.dtype, [&, adds = p_.adds](auto type) {
         for (Index i = 0; i < count; ++i)
           for (Index j = 0; j < width; j += W) {

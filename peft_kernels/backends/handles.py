@@ -85,5 +85,9 @@ def launch(kernel: Any, grid: tuple[int, ...], /, *args: Any, **constants: Any) 
             compiled.run(*sizes, stream, *loaded, *hooks, *args, *rest)
         return
     if _is_watched():
-        hooks = compiled.launch_metadata(grid, stream, *args, *rest), runtime.launch_enter_hook, runtime.launch_exit_hook
+        hooks = (
+            compiled.launch_metadata(grid, stream, *args, *rest),
+            runtime.launch_enter_hook,
+            runtime.launch_exit_hook,
+        )
     compiled.run(*sizes, stream, *loaded, *hooks, *args, *rest)

@@ -22,7 +22,7 @@ Trace = Callable[..., Tensors | None]  # None: the tensors are not like those th
 
 REPEATS = 64  # calls before one is traced: together they lose about the time that tracing takes
 MOST_KEYS = 1024  # since a CPU packs every batch to another number of rows
-MOST_TRACES = 4  # of a key, for tensors that differ in a way that it does not tell
+MOST_TRACES = 8  # of a key, for tensors that differ in a way that it does not tell
 _DESCRIBE = frozenset({  # all that a traced function may ask of a tensor: a guard vouches for each answer
     "__get__", "__len__", "data_ptr", "dim", "element_size", "get_device", "is_contiguous", "is_floating_point",
     "numel", "size", "stride",
@@ -126,7 +126,8 @@ def guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 
     It is the compiler's check, which runs in C++. It also fails once autocast or inference mode has been switched.
     """
-    sizes, strides = [list(tensor.shape) for tensor in tensors], [list(tensor.stride()) for tensor in tensors]
+    sizes: Any = [list(tensor.shape) for tensor in tensors]
+    strides: Any = [list(tensor.stride()) for tensor in tensors]
     return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 

@@ -1,6 +1,7 @@
 """A language model's step with no padding and no dropout, where nothing can be skipped, beside the limit and peft."""
 
 import importlib
+import statistics
 from typing import Any
 
 import torch
@@ -53,6 +54,7 @@ def run(step: GpuStep, dtype: torch.dtype, rounds: int) -> dict[str, Any]:
         "flops": max(rates),
         "limit_ms": limit,
         "share_of_limit": limit / results[peers.OURS]["ms"],
+        "share_at_median_rate": limit * max(rates) / statistics.median(rates) / results[peers.OURS]["ms"],
         "speedup": results["peft"]["ms"] / results[peers.OURS]["ms"],
         "target": TARGET,
     }

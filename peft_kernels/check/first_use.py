@@ -44,7 +44,7 @@ def _cases(kernel: str, backend: str, variant: Variant) -> tuple[Any, ...]:
     fields: dict[str, Any] = dict(variant)
     if kernel == Block.op:
         return (Block("", **fields),)
-    first = _CASES[kernel][0]
+    first: Any = _CASES[kernel][0]
     return (replace(first, **({"dropout": 0.0} if hasattr(first, "dropout") else {}) | fields),)
 
 

@@ -21,7 +21,11 @@ def _row(result: dict[str, Any]) -> list[str]:
     ours, peft = result["contenders"].values()
     missed = " missed" * (result["share_of_limit"] < result["target"])
     times = (f"{ms:,.0f}" for ms in (ours["ms"], peft["ms"], result["limit_ms"]))
-    shares = f"{result['share_of_limit']:.0%}", f"{result['target']:.0%}{missed}"
+    shares = (
+        f"{result['share_of_limit']:.0%}",
+        f"{result['target']:.0%}{missed}",
+        f"{result['share_at_median_rate']:.0%}",
+    )
     return [result["dtype"], *times, f"{result['speedup']:.2f}×", *shares]
 
 
@@ -33,9 +37,12 @@ def run(args: argparse.Namespace) -> int:
     ]
     machine = common.describe_machine(torch.device("cpu"), "cpu")
     common.print_table(
-        machine, ["ms", "ours", "peft", "limit", "as fast", "of the limit", "target"], map(_row, results)
+        machine,
+        ["ms", "ours", "peft", "limit", "as fast", "of the limit", "target", "at the median rate"],
+        map(_row, results),
     )
     rows, length = dense.BATCH
     print(f"Medians of {args.rounds} rounds: LoRA of rank {dense.RANK} on all linear layers, {rows} × {length} tokens.")
+    print("The limit goes by the best rate of a large matmul in any round; a busy machine's median rate is lower.")
     common.write_json(args.json, {"machine": machine, "rounds": args.rounds, "layers": args.layers, "results": results})
     return 0

@@ -115,8 +115,8 @@ def explain(model: nn.Module) -> Explanation:
         for part, reason in known.items()
         if survey.STACKS.get(part)
     )
-    summary = (*_verdicts(layers), f"padding: {'; '.join(dict.fromkeys(padding)) or 'kept, since no family is known'}")
-    summary += tuple(fused_layer.summary(model))
+    of_padding = f"padding: {'; '.join(dict.fromkeys(padding)) or 'kept, since no family is known'}"
+    summary = *_verdicts(layers), *fused_layer.summary(model), of_padding
     trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     counts = _count(model), trainable, head, adapter, base
     return Explanation(type(model).__name__, ", ".join(names) or None, tuple(layers), *counts, sum(calls, ()), summary)

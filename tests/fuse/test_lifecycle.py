@@ -107,8 +107,10 @@ def test_a_replay_keeps_the_backend_of_its_pass(target, family):
 
 @pytest.mark.on("cpu")
 @pytest.mark.parametrize(("rows", "training", "fused"), [(3, False, False), (500, False, True), (3, True, True)])
-def test_auto_leaves_small_steps_of_inference_to_peft(target, rows, training, fused):
+def test_auto_leaves_small_steps_of_inference_to_peft_where_a_layer_is_not_fused_whole(target, rows, training, fused):
     model = pk.fuse(with_lora(model=base(attention_dropout=0.1), lora_dropout=0.1)).train(training)
+    for layer in model.get_base_model().model.layers:
+        layer.mlp.act_fn = torch.nn.Softsign()
     inputs = batch(lengths=(9,) * rows)
     with pk.use_backend("auto"), torch.no_grad():
         model(**inputs)

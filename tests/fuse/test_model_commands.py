@@ -97,8 +97,8 @@ def test_an_adapter_that_would_not_load_is_refused(saved, tmp_path, capsys, task
 
 @pytest.mark.parametrize(("factor", "failures"), [(1.001, 1), (-1.0, 2)])
 def test_check_catches_a_planted_error(monkeypatch, saved, capsys, factor, failures):
-    def faulty(call, hidden, grads, d_x, original=lora_cpu.backward):
-        original(call, hidden, grads, d_x)
+    def faulty(call, hidden, grads, *rest, original=lora_cpu.backward):
+        original(call, hidden, grads, *rest)
         grads[-1].up.mul_(factor)
 
     monkeypatch.setattr(lora_cpu, "backward", faulty)

@@ -15,7 +15,8 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from peft_kernels.models.patch import hf_compat, torch_compat
 
 pytestmark = pytest.mark.oldest
-OURS = {"_registry", "_site", "_kept", "_replace"}
+OURS = {"_registry", "_site", "_kept", "_replace", "_dora"}
+OURS |= {"_add_to_residual", "_add_to_result", "_note_residual", "_change_result", "_begin_sharing"}  # hooks
 OF_OTHER_LIBRARIES = {"_hf_hook", "_old_forward", "_buffer_dict"}
 
 

@@ -14,7 +14,11 @@ pytestmark = pytest.mark.sanitizers
 @pytest.mark.on(*native.instruction_sets())
 @pytest.mark.usefixtures("our_products", "poisoned_memory")
 @pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
-@pytest.mark.parametrize("shape", [(1, 1, 1), (3, 77, 51), (14, 300, 410), (17, 300, 410), (1601, 70, 40)], ids=str)
+@pytest.mark.parametrize(
+    "shape",
+    [(1, 1, 1), (3, 77, 51), (14, 300, 410), (17, 300, 410), (1601, 70, 40), (50, 1030, 129), (20, 6200, 33)],
+    ids=str,
+)
 @pytest.mark.parametrize("conv1d", [False, True])
 def test_our_product(target, shape, dtype, conv1d, threads):
     threads(3)

@@ -241,7 +241,8 @@ def rotated_back(q, k, cos, sin, own=modeling_llama.apply_rotary_pos_emb):
 )
 def test_a_patch_of_transformers_between_steps_is_noticed(target, monkeypatch, owner, name, value):
     plain, fused = twins(with_lora("llama"), target)
-    assert fused_count(fused, inputs := batch("llama", target.device)) == 2
+    inputs = batch("llama", target.device)
+    assert fused_count(fused, inputs) == 2
     with monkeypatch.context() as patch:
         patch.setattr(owner, name, value)
         assert_alike(results(fused, inputs), results(plain, inputs))
@@ -264,7 +265,8 @@ def test_the_probe_tells_a_layer_that_only_looks_like_llamas(target, monkeypatch
     monkeypatch.setitem(pk.models.spec.families.FAMILIES, kind, pk.models.spec.families.FAMILIES["llama"])
     model = base(kind, like="llama", attention_dropout=0.0, **options)
     plain, fused = twins(with_lora("llama", model), target)
-    assert fused_count(fused, inputs := batch("llama", target.device)) == count
+    inputs = batch("llama", target.device)
+    assert fused_count(fused, inputs) == count
     assert_alike(results(fused.eval(), inputs), results(plain.eval(), inputs))
 
 

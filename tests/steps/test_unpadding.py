@@ -11,6 +11,7 @@ from harness.families import FAMILIES, assert_same_results, base, batch, stirred
 
 import peft_kernels as pk
 from peft_kernels.bench.timing import saved_for_backward
+from peft_kernels.ops.registration import launcher
 
 pytestmark = [pytest.mark.on("cpu", "gpu"), pytest.mark.oldest]
 CLOSE = {"rtol": 0, "atol": 3e-5}
@@ -32,8 +33,8 @@ def report(model):
 
 def rows_at_ffns(model, inputs, monkeypatch):
     """How many rows each norm of the layers is given, in order."""
-    rows, norm = [], pk.ops.add_norm
-    monkeypatch.setattr(pk.ops, "add_norm", lambda x, *a, **k: rows.append(x.shape[:2].numel()) or norm(x, *a, **k))
+    rows, kernels = [], launcher("add_norm", pk.backends.choice.requested_backend())
+    monkeypatch.setattr(kernels, "forward", lambda x, *rest, own=kernels.forward: rows.append(len(x)) or own(x, *rest))
     model(**inputs)
     return rows
 

@@ -1,7 +1,7 @@
 """Looking through a model, at each call, for what keeps it from being unpadded."""
 
 import inspect
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -82,7 +82,7 @@ def _look_at(layer: nn.Module, snapshot: Snapshot) -> _Layer:
     return found
 
 
-def survey_layers(root: nn.Module, lists: list[nn.ModuleList], adapter: object) -> Survey:
+def survey_layers(root: nn.Module, lists: list[Any], adapter: object) -> Survey:
     """torch's checkpoint wrapper replays from its arguments alone, and only a whole layer's hold the context."""
     sound = set[object]()
     snapshots = {layer: snapshot_of(layer, adapter, sound) for layers in lists for layer in layers.children()}

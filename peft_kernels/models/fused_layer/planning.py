@@ -14,6 +14,7 @@ from peft_kernels.models.fused_layer import parity
 from peft_kernels.models.fused_layer.parts import Parts, parts_of
 from peft_kernels.models.fused_layer.reading import Entry, Reader, Unfused, check_nothing_is_passed_over
 from peft_kernels.models.layers import blocks
+from peft_kernels.models.patch import torch_compat
 from peft_kernels.models.patch.snapshot import Snapshot
 from peft_kernels.models.spec import user_code
 from peft_kernels.models.spec.families import SubLayer
@@ -163,7 +164,8 @@ def _after(parts: Parts, reader: Reader, width: int, attended: int, setting: Set
     if {output.members[0].out, last.members[0].out} != {width} or len({own.out for own in first.members}) > 1:
         raise Unfused("its matrices' sizes do not fit together")
     if parts.pre_norm:
-        output_norm, last_norm = (end and reader.norm(end, width) for end in (parts.attention_end, parts.ffn_end))
+        ends = parts.attention_end, parts.ffn_end
+        output_norm, last_norm = (None if end is None else reader.norm(end, width) for end in ends)
         norm = reader.norm(parts.ffn_norm, width)
     else:
         output_norm, norm = None, reader.norm(parts.attention_norm, width, parts.attention_end)
@@ -204,7 +206,9 @@ def plan_layer(
         raise Unfused(f"a {type(found[0]).__name__} in it {found[1].partition(',')[0]}")
     if not user_code.is_library_code(type(layer)):
         raise Unfused("it has a forward of its own")
-    if (parts := parts_of(layer, *sublayers)) is None or getattr(layer, "chunk_size_feed_forward", 0):
+    if torch_compat.checkpoint_wrappers(snapshot.modules):
+        raise Unfused("a part of it is checkpointed on its own")
+    if (parts := parts_of(layer, *sublayers)) is None or getattr(layer, "chunk_size_feed_forward", None):
         raise Unfused("it lacks a part that its family names, or chunk_size_feed_forward is set")
     size, width = operator.attrgetter(head_size)(parts.attention), getattr(parts.qkv[0], "in_features", 0)
     if not 0 < width <= WIDEST_NORM:

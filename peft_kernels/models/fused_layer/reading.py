@@ -65,7 +65,7 @@ class Reader:
             self.mixed[place] = named
 
     def _peft_update(self, layer: Any) -> tuple[Any, ...] | None:
-        if not peft_lora.can_fuse(layer) or not isinstance(layer, peft_lora.FusedLora):
+        if not peft_lora.can_fuse(layer) or not issubclass(type(layer), peft_lora.FusedLora):
             raise Unfused(f"it has a {type(layer).__module__}.{type(layer).__name__}")
         names = peft_lora.active_adapters(layer)
         if layer.disable_adapters != layer.merged or not (names or layer.merged):
@@ -108,7 +108,8 @@ class Reader:
         if dropout is not None and (original_class(dropout) is not nn.Dropout or dropout.p == 1):
             raise Unfused(f"it has the dropout {dropout}")
         places = self.place(module, "weight", "norm", width), self.place(module, "bias", "norm", width)
-        return Norm(*places, *form, 0.0 if dropout is None else float(dropout.p * dropout.training))
+        (eps, rms, shift), rate = form, 0.0 if dropout is None else float(dropout.p * dropout.training)
+        return Norm(*places, eps, rms, shift, rate)
 
     def rotary(self, parts: Parts, size: int) -> Rotary:
         if size % 2 or len(parts.head_norms) == 1:

@@ -6,7 +6,7 @@ It is registered with transformers under a name for each implementation that it 
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -246,7 +246,7 @@ def _own(function: Callable[..., Result], mask: object, softcap: object, *tensor
 def _key(
     context: ForwardContext, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None,
     prefix: Prefix | None, options: Arguments,
-) -> Hashable | None:  # fmt: skip
+) -> tuple[object, ...] | None:  # fmt: skip
     """All that a `_Call` goes by and that can differ between the layers of a pass; None for a call with no plan."""
     get = options.get
     if context.observer is not None or context.weights or get("output_attentions") or get("position_bias") is not None:

@@ -59,7 +59,7 @@ class ForwardContext(NamedTuple):
     backend: str | None = None  # as requested when it began
     adapter: "str | MixedBatch | None" = None
     verified: bool = False  # whether the layers were found to hold nothing of the user's, and replay as they ran
-    snapshots: "Mapping[nn.Module, Snapshot]" = {}  # of the layers, where no code of the user's can change them
+    snapshots: Mapping[nn.Module, "Snapshot"] = {}  # of the layers, where no code of the user's can change them
     weights: bool = False  # whether the attention's weights are asked for
     observer: Callable[..., None] | None = None  # called with each attention, its keys, values and mask, and λ
     unpadding: "Unpadding | None" = None

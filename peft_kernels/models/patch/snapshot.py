@@ -23,6 +23,7 @@ from peft_kernels.models.spec.user_code import modules_in
 
 _KEPT = 4  # training and evaluation, each with the adapters on and off
 _KIND = operator.attrgetter("dtype", "device", "shape", "requires_grad")
+_GET: Any = dict.get
 _FORWARD = operator.attrgetter("forward")
 
 
@@ -87,7 +88,7 @@ class Snapshot:
 
     def _objects(self, layer: nn.Module) -> Iterator[object]:
         """The last is the layer's class, so a longer or a shorter sequence differs there."""
-        chosen = map(dict.get, self.named, itertools.repeat(self.adapter))
+        chosen = map(_GET, self.named, itertools.repeat(self.adapter))
         return itertools.chain(map(type, self.modules), chosen, *self.views, (type(layer),))
 
     def holds(self, layer: nn.Module, adapter: str | None, sound: set[_Code]) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from peft_kernels.ops import recipes
 from peft_kernels.ops.blocks import node
-from peft_kernels.ops.blocks.plan import ABSENT, BeforeAttention, Seeds, Weights
+from peft_kernels.ops.blocks.plan import BeforeAttention, Seeds, Weights
 from peft_kernels.ops.blocks.steps import Maybe, Steps
 
 Rotation = tuple[Tensor, Tensor] | None  # cos and sin, [1 or batch, length, head size]

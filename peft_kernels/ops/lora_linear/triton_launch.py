@@ -1,6 +1,7 @@
 """Launching the Triton LoRA kernels."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -163,7 +164,8 @@ def backward(
     together = d_x is not None and bool(learning) and narrow and call.route != "single"
     if learning:
         parts = _down_grads(call, layer, d_hidden, through, *((d_x, addend) if together else (None, None)))
-        downs = sums(parts, [grads[i].down for i in learning], [layer.factors[i] for i in learning])
+        totals: list[Any] = [grads[i].down for i in learning]
+        downs = sums(parts, totals, [layer.factors[i] for i in learning])
     if d_x is not None and not together:
         _input_grad(call, layer, d_hidden, through, grads, d_x, addend)
     sum_parts(downs, ups, layer.rank, call.x)

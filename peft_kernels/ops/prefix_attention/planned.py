@@ -35,7 +35,7 @@ class Plan(NamedTuple):
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, prefix_k: Tensor | None, prefix_v: Tensor | None) -> Tensor:
         """Returns [B, Sq, H, D]."""
-        if not q.dtype == k.dtype == v.dtype == (dtype := self.dtype):
+        if not (dtype := self.dtype) == q.dtype == k.dtype == v.dtype:
             q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
         if self.kernels is None:
             return varlen.attend(self.call(q, k, v, None, None, None), self.longest)[0]
@@ -103,7 +103,7 @@ class _Attention(torch.autograd.Function):
         return *grads, None
 
 
-_apply = super(torch.autograd.Function, _Attention).apply  # type: ignore[misc]
+_apply = super(torch.autograd.Function, _Attention).apply
 
 
 def _takes_varlen(call: Call) -> bool:

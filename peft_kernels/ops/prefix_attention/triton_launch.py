@@ -125,7 +125,7 @@ def _sum_parts(call: Call, parts: Tensor, *grads: Tensor | None) -> None:
     prefixes, kv_heads, length, size = call.prefix_k.shape
     sums = parts.view(2, prefixes, -1, kv_heads, call.q.shape[1] // kv_heads, length, size).sum((2, 4))
     if pairs := [(grad, total) for grad, total in zip(grads, sums.unbind(), strict=True) if grad is not None]:
-        torch._foreach_copy_(*zip(*pairs, strict=True))  # one launch
+        torch._foreach_copy_([grad for grad, _ in pairs], [total for _, total in pairs])  # one launch
 
 
 def forward(call: Call, out: Tensor, lse: Tensor, gate: Tensor | None) -> None:
