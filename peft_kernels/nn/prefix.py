@@ -1,5 +1,7 @@
 """Learned prefixes, and attention over one."""
 
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -90,11 +92,10 @@ class PrefixNetwork(nn.Module):
     def forward(self) -> list[KeysAndValues]:
         vectors = self.vectors()
         vectors = vectors.clone() if vectors is self.embedding else vectors  # FSDP frees that once this call is over
-        parts = vectors.split([2 * heads * size for heads, size in self.shapes], dim=1)
-        layers = [
-            part.unflatten(1, (2, *shape)).permute(1, 2, 0, 3) for part, shape in zip(parts, self.shapes, strict=True)
-        ]
-        return [(keys, values) for keys, values in (layer.unbind() for layer in layers)]
+        runs = [(2 * len(list(alike)), *shape) for shape, alike in itertools.groupby(self.shapes)]
+        parts = zip(vectors.split(list(map(math.prod, runs)), dim=1), runs, strict=True)
+        sides = [side for part, run in parts for side in part.unflatten(1, run).permute(1, 2, 0, 3).unbind()]
+        return list(zip(sides[::2], sides[1::2], strict=True))
 
     def extra_repr(self) -> str:
         return f"length={self.length}, layers={len(self.shapes)}"

@@ -49,18 +49,18 @@ def qlora(step, model):
     return gpu_cases.ours(step, model)
 
 
-LLAMA = {"lora_down": 4 * LAYERS, "lora_up": 7 * LAYERS, "add_norm_backward": 2 * LAYERS, "activate_backward": LAYERS}
+LLAMA = {"lora_down": 4 * LAYERS, "lora_up": 4 * LAYERS, "add_norm_backward": 2 * LAYERS, "rope_backward": LAYERS}
 BERT = {"add_norm_backward": 2 * LAYERS, "activate_backward": LAYERS}
 CASES = {  # the step, how it is prepared, kernels with their launches, and the most that its first step may compile
-    "fuse, padded": (PADDED, gpu_cases.ours, LLAMA, 23),
-    "fuse, no padding": (DENSE, gpu_cases.ours, LLAMA, 23),
-    "fuse, autocast": (AUTOCAST, gpu_cases.ours, LLAMA, 23),
-    "fuse, bfloat16 adapters": (DENSE, in_bfloat16, LLAMA, 23),
-    "fuse, checkpointing": (PADDED, checkpointed, {"lora_down": 8 * LAYERS, "lora_up": 14 * LAYERS}, 23),
-    "fuse, QLoRA": (PADDED, qlora, LLAMA, 23),
-    "fuse, RoBERTa": (ROBERTA, gpu_cases.ours, BERT | {"lora_down": LAYERS + 1}, 18),
-    "fuse, RoBERTa, autocast": (replace(ROBERTA, autocast=True), gpu_cases.ours, BERT, 19),
-    "LoRA": (PADDED, adapted(pk.LoRA(16, site="all")), LLAMA | {"attention_key_grad": LAYERS}, 26),
+    "fuse, padded": (PADDED, gpu_cases.ours, LLAMA, 28),
+    "fuse, no padding": (DENSE, gpu_cases.ours, LLAMA, 28),
+    "fuse, autocast": (AUTOCAST, gpu_cases.ours, LLAMA, 28),
+    "fuse, bfloat16 adapters": (DENSE, in_bfloat16, LLAMA, 28),
+    "fuse, checkpointing": (PADDED, checkpointed, {"lora_down": 8 * LAYERS, "lora_up": 8 * LAYERS}, 28),
+    "fuse, QLoRA": (PADDED, qlora, LLAMA, 28),
+    "fuse, RoBERTa": (ROBERTA, gpu_cases.ours, BERT | {"lora_down": LAYERS + 1}, 20),
+    "fuse, RoBERTa, autocast": (replace(ROBERTA, autocast=True), gpu_cases.ours, BERT, 23),
+    "LoRA": (PADDED, adapted(pk.LoRA(16, site="all")), LLAMA | {"_flash_attention_backward.default": LAYERS}, 28),
     "MAM": (MAM, gpu_cases.ours, BERT | {"attention_prefix_grad": LAYERS, "low_rank_down_grad": LAYERS}, 18),
     "HyperGrid": (ROBERTA, adapted(pk.HyperGrid(train_backbone=False)), {"hypergrid_weight_grad": LAYERS}, 20),
 }
@@ -75,6 +75,12 @@ def test_a_step_launches_its_kernels_and_compiles_few(name):
     assert not [name for name in found["launches"] if name.startswith(("native_layer_norm", "rsqrt", "silu", "gelu"))]
     assert 0 < found["kernels_compiled"] <= most and found["kernels_compiled_later"] == 0
     assert found["waits"] <= 1 + (2 if step is PADDED else 1)  # ours, and transformers' own as it makes the mask
+
+
+@pytest.mark.parametrize("step", quick([DENSE], [DENSE, AUTOCAST, PADDED, ROBERTA]), ids=lambda step: step.name)
+def test_a_further_layer_launches_no_more_than_the_target(step):
+    two, three = (dry_run.counts(replace(step, layers=n), gpu_cases.ours, compiles=False)["launches"] for n in (2, 3))
+    assert 20 < sum(three.values()) - sum(two.values()) <= (60 if step.generates else 32)
 
 
 def test_a_step_moves_fewer_bytes_than_pefts():

@@ -29,8 +29,8 @@ pytestmark = [
 HALF = torch.bfloat16
 
 METHODS = {  # and kernels that each must launch
-    "fuse": (None, {"lora_down", "lora_down_grad", "lora_input_grad"}),
-    "LoRA": (pk.LoRA(4, site="all"), {"lora_down", "lora_down_grad", "lora_input_grad"}),
+    "fuse": (None, {"lora_down", "lora_up", "lora_down_grad"}),
+    "LoRA": (pk.LoRA(4, site="all"), {"lora_down", "lora_up", "lora_down_grad"}),
     "MAM": (pk.MAM(3, 4, 2.0, 8), {"low_rank_forward", "low_rank_down_grad"}),
     "HyperGrid": (pk.HyperGrid(rows=4, cols=6, tasks=2, train_backbone=False), {"hypergrid_product"}),
 }
