@@ -61,11 +61,20 @@ def host() -> Iterator[list[str]]:
 
 
 def dry_run() -> Iterator[list[str]]:
-    columns = (("launches_a_layer", 1), ("bytes_a_layer", 2**20), ("host_ms", 1), ("waits", 1))
+    columns = (("launches_a_layer", 1), ("bytes_a_layer", 2**20), ("waits", 1), ("host_ms", 1))
     for r in stored("dry-run")["results"]:
-        ours, peer = r["contenders"].values()
-        pairs = (f"{ours[key] / unit:,.0f} / {peer[key] / unit:,.0f}" for key, unit in columns)
-        yield [r["name"], *pairs, str(ours["kernels_compiled"])]
+        found = list(r["contenders"].values())
+        figures = [" / ".join(f"{own[key] / unit:,.0f}" for own in found) for key, unit in columns]
+        figures[0] += f" ({r['targets']['launches_a_layer']}{', missed' * ('launches_a_layer' in r['missed'])})"
+        speed = against(r["host_speedup"], r["targets"]["host_speedup"])
+        yield [r["name"], *figures, speed, str(found[0]["kernels_compiled"])]
+
+
+def dense() -> Iterator[list[str]]:
+    for r in stored("dense-cpu")["results"]:
+        times = (f"{ms:,.0f}" for ms in (*(own["ms"] for own in r["contenders"].values()), r["limit_ms"]))
+        share = f"{r['share_of_limit']:.0%} ({r['target']:.0%}{', missed' * (r['share_of_limit'] < r['target'])})"
+        yield [r["dtype"], *times, f"{r['speedup']:.2f}×", share, f"{r['share_at_median_rate']:.0%}"]
 
 
 def page(reports: list[Report]) -> str:
@@ -76,8 +85,11 @@ def page(reports: list[Report]) -> str:
         ),
         "host": table("Ours / peft | Milliseconds | Calls | As fast (target)", host()),
         "dry_run": table(
-            "Ours / peft | Launches a layer | MiB a layer | Host, ms | Waits | Kernels compiled", dry_run()
+            "Ours / peft / peft with Liger | Launches a layer (target) | MiB a layer | Waits | Host, ms | "
+            "Host, as fast as peft (target) | Kernels compiled",
+            dry_run(),
         ),
+        "dense": table("Base | Ours, ms | peft | Limit | As fast | Of the limit (target) | At the median rate", dense()),
         "traffic": table(traffic["HEADER"], traffic["rows"]()),
         "summary": table("Step | Padding | As fast (target) | Less saved (target)", summary(reports)),
         "details": table(
