@@ -89,7 +89,9 @@ def page(reports: list[Report]) -> str:
             "Host, as fast as peft (target) | Kernels compiled",
             dry_run(),
         ),
-        "dense": table("Base | Ours, ms | peft | Limit | As fast | Of the limit (target) | At the median rate", dense()),
+        "dense": table(
+            "Base | Ours, ms | peft | Limit | As fast | Of the limit (target) | At the median rate", dense()
+        ),
         "traffic": table(traffic["HEADER"], traffic["rows"]()),
         "summary": table("Step | Padding | As fast (target) | Less saved (target)", summary(reports)),
         "details": table(

@@ -17,10 +17,15 @@ class _Recipe(NamedTuple):
     versions: list[int]
 
 
-def _versions(*tensors: Tensor | None) -> list[int]:
-    """And which hooks pack saved tensors: a checkpointed region must save the same with a copy of its input."""
+def packing_hook() -> object:
+    """The hook that packs saved tensors now, as checkpointing's does, or None."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return [id(hooks and hooks[0]), *[tensor._version for tensor in tensors if tensor is not None]]
+    return hooks and hooks[0]
+
+
+def _versions(*tensors: Tensor | None) -> list[int]:
+    """And which hook packs saved tensors: a checkpointed region must save the same with a copy of its input."""
+    return [id(packing_hook()), *[tensor._version for tensor in tensors if tensor is not None]]
 
 
 def attach(

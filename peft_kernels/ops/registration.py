@@ -40,7 +40,7 @@ def _needs_dispatcher(args: tuple[Any, ...]) -> bool:
     return False
 
 
-def is_plain(tensors: tuple[Tensor, ...]) -> bool:
+def is_plain(tensors: tuple[Tensor | None, ...]) -> bool:
     """Whether nothing but eager reverse-mode autograd sees a call on these, so it can go straight to a launcher."""
     transformed = torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
     return not (transformed or _needs_dispatcher(tensors))

@@ -19,7 +19,7 @@ from peft_kernels.check.compare import compare
 from peft_kernels.models.fused_layer import layer as fused_layer
 from peft_kernels.models.fused_layer import planning
 from peft_kernels.ops import registration
-from peft_kernels.ops.blocks import node
+from peft_kernels.ops.blocks import before_attention, node, whole_layer
 
 pytestmark = pytest.mark.oldest
 ONCE = pytest.mark.on("cpu", "gpu")
@@ -37,7 +37,7 @@ def nodes(loss):
 
 
 def fused_count(model, inputs):
-    return nodes(model(**inputs).loss).count("AfterAttentionNodeBackward")
+    return sum(name.startswith(("AfterAttention", "WholeLayer")) for name in nodes(model(**inputs).loss))
 
 
 def layers(model):
@@ -76,22 +76,46 @@ def test_any_choice_of_matrices(target, targets, frozen):
 
 
 @ONCE
-def test_a_layer_is_three_nodes_and_a_few_views(target):
+def test_a_further_layer_is_one_node(target):
     def count(depth):
         model = pk.fuse(with_lora("llama", base(num_hidden_layers=depth, use_cache=False)).to(target.device))
         return len(nodes(model(**batch("llama", target.device, (7, 7))).loss))
 
-    assert count(3) - count(2) <= 7
+    assert count(3) - count(2) == 1
 
 
 @ONCE
 def test_the_residual_add_joins_the_next_layers_norm(target, monkeypatch):
     _, fused = twins(with_lora("llama", base(num_hidden_layers=3)), target)
-    given, inputs, before = [], batch("llama", target.device), fused_layer.before_attention
-    monkeypatch.setattr(fused_layer, "before_attention", lambda *args: given.append(args[-1]) or before(*args))
+    given, inputs, before = [], batch("llama", target.device), before_attention.forward
+    monkeypatch.setattr(before_attention, "forward", lambda *args: given.append(args[5]) or before(*args))
     first, second = results(fused, inputs), results(fused, inputs)
     assert [normed is not None for normed in given] == [False, False, False, False, True, True]
     assert_alike(second, first, share=1e-6)
+
+
+@pytest.mark.on("cpu", "gpu", "interpreter")
+@pytest.mark.sample(8, interpreter=1)
+@pytest.mark.parametrize("lengths", [(9, 4, 6), (7, 7)])
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("family", ["bert", "qwen3", "gemma2"])
+@pytest.mark.parametrize(
+    "methods",
+    [(pk.LoRA(4, dropout=0.1, site="all"),), (pk.MAM(3, 4, 2.0, None, dropout=0.1),)],
+    ids=["LoRA", "MAM"],
+)
+def test_one_node_gives_the_same_bits_as_three(target, monkeypatch, family, methods, autocast, lengths):
+    options = {"hidden_dropout_prob": 0.2, "attention_probs_dropout_prob": 0.1} if family == "bert" else {}
+    options |= {"layer_types": ["sliding_attention", "full_attention"] * 2} if family == "gemma2" else {}
+    model = stirred(pk.adapt(base(family, num_hidden_layers=4, use_cache=False, **options), *methods)).to(target.device)
+    inputs, found = batch(family, target.device, lengths), []
+    with torch.autocast(target.device.type, HALF, enabled=autocast):
+        assert "WholeLayerNodeBackward" in nodes(model.train()(**inputs).loss)
+        for _ in range(2):
+            torch.manual_seed(1)
+            found.append(results(model, inputs))
+            monkeypatch.setattr(whole_layer, "takes", lambda *args: False)
+    torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
 def blocks_of(model, monkeypatch, autocast=False):

@@ -15,7 +15,7 @@ from peft_kernels.models.fused_layer.parity import CONSUMED
 from peft_kernels.models.fused_layer.parts import sublayers_of
 from peft_kernels.models.fused_layer.planning import Plan, Setting, plan_layer
 from peft_kernels.models.fused_layer.reading import Unfused
-from peft_kernels.models.layers.attention import NAMES
+from peft_kernels.models.layers.attention import NAMES, Heads, plan_for
 from peft_kernels.models.layers.blocks import is_ordinary
 from peft_kernels.models.patch import hf_compat, patch_set, torch_compat
 from peft_kernels.models.patch.context import current
@@ -28,10 +28,10 @@ from peft_kernels.models.spec.families import SubLayer
 from peft_kernels.models.spec.model_spec import ModelSpec, parameters_of
 from peft_kernels.ops import registration
 from peft_kernels.ops.arguments import autocast_dtype
-from peft_kernels.ops.blocks import node
+from peft_kernels.ops.blocks import node, whole_layer
 from peft_kernels.ops.blocks.after_attention import after_attention, attach_recipe
 from peft_kernels.ops.blocks.before_attention import before_attention
-from peft_kernels.ops.blocks.plan import Norm
+from peft_kernels.ops.blocks.plan import BeforeAttention, Norm
 
 MOST_PLANS = 32  # of a layer
 FEW_ROWS = 256  # as a tuned route counts them
@@ -121,6 +121,11 @@ def _next_norm(layer: nn.Module, x: Tensor) -> tuple[Norm, Tensor] | None:
     return (found[0], weight) if usable and weight.dtype in choice.KERNEL_DTYPES and weight.is_contiguous() else None
 
 
+def _heads(plan: BeforeAttention, x: Tensor) -> Heads:
+    (batch, length, _), size = x.shape, plan.head_size
+    return *[(batch, linear.out // size, length, size) for linear in plan.qkv.members], *[plan.dtype] * 4, x.device
+
+
 def _run(layer: nn.Module, x: Tensor, kwargs: Arguments) -> Tensor | str:
     """Or, with nothing changed, why the blocks do not cover the call."""
     context, own, (batch, length, width) = current(), LAYER[layer], x.shape
@@ -151,23 +156,27 @@ def _run(layer: nn.Module, x: Tensor, kwargs: Arguments) -> Tensor | str:
         first_norms[own.index] = first.norm, plan.before.holders[first.norm.weight]
         now = first.norm, before[first.norm.weight], torch_compat.version(x)
         normed = handed[-1] if handed and all(map(operator.is_, handed[:2], now)) and handed[2] == now[2] else None
-    seeds = node.seeds(backend, x.device, *plan.seeds)
-    q, k, v, residual = before_attention(first, backend, weights, x, rotation, seeds[0], normed)
-
+    seeds, second = node.seeds(backend, x.device, *plan.seeds), plan.after.plan
+    joined, mask = _next_norm(layer, x) if context.verified and second.pre_norm else None, kwargs.get("attention_mask")
     options = {key: value for key, value in kwargs.items() if key not in _NOT_PASSED_ON}
-    if cache is not None:
-        k, v = cache.update(k, v, module.layer_idx, **{"kwargs": options} if plan.call.cache_takes_keywords else {})
-    attended = ALL_ATTENTION_FUNCTIONS[name](
-        module, q, k, v, kwargs.get("attention_mask"), **plan.call.options, **options
-    )
-
-    second, weights = plan.after.plan, later
-    joined = _next_norm(layer, x) if context.verified and second.pre_norm else None
-    out, other = after_attention(
-        second, backend, weights, node.cast(attended[0], second.dtype), residual, seeds[1], joined
-    )
+    known = None
+    if cache is None and whole_layer.takes(x, (weights, later)):
+        known = plan_for(name, module, _heads(first, x), mask, plan.call.options | options)
+    if known is not None and known[0].backend == backend:
+        prefix = (None, None) if known[1] is None else known[1][:2]
+        out, other = whole_layer.whole_layer(
+            first, known[0], second, backend, (weights, later), x, rotation, prefix, seeds, normed, joined
+        )
+    else:
+        q, k, v, residual = before_attention(first, backend, weights, x, rotation, seeds[0], normed)
+        if cache is not None:
+            k, v = cache.update(k, v, module.layer_idx, **{"kwargs": options} if plan.call.cache_takes_keywords else {})
+        attended = ALL_ATTENTION_FUNCTIONS[name](module, q, k, v, mask, **plan.call.options, **options)[0]
+        out, other = after_attention(
+            second, backend, later, node.cast(attended, second.dtype), residual, seeds[1], joined
+        )
     if context.verified and not second.pre_norm:
-        attach_recipe(second, backend, weights, out, other, torch_compat.is_sharded(layer))
+        attach_recipe(second, backend, later, out, other, torch_compat.is_sharded(layer))
     if joined is not None:
         vars(out)[_NORMED] = *joined, torch_compat.version(out), other
     return out

@@ -33,7 +33,8 @@ from peft_kernels.ops.prefix_attention.api import kernel_limit, prefix_attention
 
 FUSED = {"sdpa": "peft_kernels_sdpa", "eager": "peft_kernels_eager"}
 ANY_OTHER = "peft_kernels"  # in an adapted model that asked for another implementation, such as FlashAttention
-NAMES = (*FUSED.values(), ANY_OTHER)
+ORIGINALS = {ours: original for original, ours in FUSED.items()} | {ANY_OTHER: ANY_OTHER}
+NAMES = tuple(ORIGINALS)
 SDPA_ON_GPU = "on a GPU PyTorch's attention is the default: varlen flash attention on packed rows, and else SDPA"
 _UNDERSTOOD = {
     *("dropout", "scaling", "is_causal", "softcap", "position_bias", "sliding_window"),  # a mask holds the window
@@ -41,6 +42,7 @@ _UNDERSTOOD = {
     *("token_type_ids", "encoder_hidden_states", "encoder_attention_mask", *TransformersKwargs.__annotations__),
 }
 Result = tuple[Tensor, Tensor | None]  # the output, and the weights
+Heads = tuple[object, ...]  # the shapes of q, k and v, their dtypes, that of their products, and their device
 Plan = planned.Plan | Callable[..., Result]  # our op, or the model's own function
 
 
@@ -244,25 +246,41 @@ def _own(function: Callable[..., Result], mask: object, softcap: object, *tensor
 
 
 def _key(
-    context: ForwardContext, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None,
-    prefix: Prefix | None, options: Arguments,
-) -> tuple[object, ...] | None:  # fmt: skip
+    name: str, context: ForwardContext, module: nn.Module, heads: Heads, mask: Tensor | None, options: Arguments
+) -> tuple[object, ...] | None:
     """All that a `_Call` goes by and that can differ between the layers of a pass; None for a call with no plan."""
-    get = options.get
+    get, place = options.get, ATTENTION.get(module)
     if context.observer is not None or context.weights or get("output_attentions") or get("position_bias") is not None:
         return None
+    prefix = context.prefixes.get(place) if place else None
     if prefix is not None and (prefix.masked or prefix.seen is not None or not prefix.gated):
         return None
     if not _UNDERSTOOD.issuperset(options) and any(options[name] is not None for name in options.keys() - _UNDERSTOOD):
         return None
     if not (mask is None or isinstance(mask, Tensor)) or torch_compat.is_transformed():
         return None
+    if name == "eager" and user_code.is_hooked(module):  # a hook may read the weights
+        return None
+    rows = place and context.packed and context.packed[place[0]][:2]
     return (
-        type(module), context.state, q.shape, k.shape, v.shape, q.dtype, k.dtype, v.dtype, q.device, product_dtype(q),
-        torch.is_grad_enabled(), None if mask is None else (id(mask), torch_compat.version(mask)),
-        None if prefix is None else prefix.keys.shape, getattr(module, "is_causal", True), get("is_causal"),
-        get("dropout"), get("scaling"), get("softcap"),
+        name, type(module), context.state, place and place[0], rows, heads, torch.is_grad_enabled(),
+        None if mask is None else (id(mask), torch_compat.version(mask)), None if prefix is None else prefix.keys.shape,
+        getattr(module, "is_causal", True), get("is_causal"), get("dropout"), get("scaling"), get("softcap"),
     )  # fmt: skip
+
+
+def plan_for(
+    name: str, module: nn.Module, heads: Heads, mask: Tensor | None, options: Arguments
+) -> tuple[planned.Plan, Prefix | None] | None:
+    """Where `attention` would only follow an earlier layer's plan for such a call: that plan, and the prefix."""
+    context, place, options = options.get(KEYWORD) or current(), ATTENTION.get(module), dict(options)
+    options.pop(KEYWORD, None)
+    if not (known := plans()) or place is None or context.stack is None or chosen(module, "head_adapter") is not None:
+        return None
+    if context.packed is not None and context.packed[place[0]][2:] != (None, None):
+        return None
+    plan = known.get((_key(ORIGINALS[name], context, module, heads, mask, options), ()), (None,))[0]
+    return (plan, context.prefixes.get(place)) if isinstance(plan, planned.Plan) else None
 
 
 def attention(name: str, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **options: Any) -> Result:
@@ -277,9 +295,10 @@ def attention(name: str, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mas
         k, v = rows.all_keys(k, v)
         kept = () if rows.keep is None else rows.padded_keys(k, v)
     known, key = plans(), None
-    if known is not None and not (name == "eager" and user_code.is_hooked(module)):  # a hook may read the weights
-        key = _key(context, module, q, k, v, mask, prefix, options)
-        key = key and (key, name, kind, rows and rows[:2], kept and kept[0].shape)
+    if known is not None:
+        heads = q.shape, k.shape, v.shape, q.dtype, k.dtype, v.dtype, product_dtype(q), q.device
+        key = _key(name, context, module, heads, mask, options)
+        key = key and (key, kept and kept[0].shape)
     plan = None if known is None else known.get(key, (None,))[0]
     if isinstance(plan, planned.Plan):
         out, weights = plan.run(q, k, v, *((None, None) if prefix is None else prefix[:2])), None
@@ -299,7 +318,7 @@ def attention(name: str, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mas
     return out.contiguous(), weights
 
 
-for _original, _name in (*FUSED.items(), (ANY_OTHER, ANY_OTHER)):
+for _name, _original in ORIGINALS.items():
     _build = masking_utils.eager_mask if _original == "eager" else masking_utils.sdpa_mask
     AttentionInterface.register(_name, functools.partial(attention, _original))
     AttentionMaskInterface.register(_name, functools.partial(masks.build_mask, _build))

@@ -52,7 +52,7 @@ def _rows(
     return total, normed
 
 
-def _forward(
+def forward(
     plan: AfterAttention, next_norm: Norm | None, steps: Steps, seeds: Seeds, attended: Tensor, residual: Tensor,
     next_weight: Maybe,
 ) -> tuple[Tensor, Maybe]:  # fmt: skip
@@ -67,7 +67,7 @@ class AfterAttentionNode(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], attended: Tensor, residual: Tensor, *learning: Tensor) -> Any:
         plan, _, backend, weights, _, places, next_weight = call
-        out, other, rows, *saved = node.forward(_forward, *call[:5], True, attended, residual, next_weight)
+        out, other, rows, *saved = node.forward(forward, *call[:5], True, attended, residual, next_weight)
         node.remember(ctx, plan, backend, weights, places, attended.shape)
         ctx.remakes = None
         ctx.save_for_backward(rows, *weights.tensors, *saved)
@@ -77,10 +77,10 @@ class AfterAttentionNode(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Maybe, _: None) -> tuple[Maybe, ...]:
-        return node.differentiate(ctx, _backward, (d_out,))
+        return node.differentiate(ctx, backward, (d_out,))
 
 
-def _backward(
+def backward(
     plan: Any, shape: torch.Size, wanted: tuple[bool, bool], steps: Steps, attended: Maybe, d_out: Maybe
 ) -> tuple[Maybe, ...]:
     if d_out is None:
@@ -135,7 +135,7 @@ def after_attention(
     """The layer's output. With it come the rows of the sum that a post-LN layer made it of, or of its `next_norm`."""
     norm, weight = next_norm or (None, None)
     if not torch.is_grad_enabled():
-        out, other = node.forward(_forward, plan, norm, backend, weights, seeds, False, attended, residual, weight)
+        out, other = node.forward(forward, plan, norm, backend, weights, seeds, False, attended, residual, weight)
         return out, other
     places, learning = node.learning(weights)
     return _apply((plan, norm, backend, weights, seeds, places, weight), attended, residual, *learning)

@@ -14,7 +14,7 @@ from peft_kernels.ops.blocks.steps import Maybe, Steps
 Rotation = tuple[Tensor, Tensor] | None  # cos and sin, [1 or batch, length, head size]
 
 
-def _forward(
+def forward(
     plan: BeforeAttention, _: None, steps: Steps, seeds: Seeds, x: Tensor, normed: Maybe, cos: Any, sin: Any
 ) -> list[Tensor]:
     batch, length, width = x.shape
@@ -36,7 +36,7 @@ class BeforeAttentionNode(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], x: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
         plan, backend, weights, seeds, places, normed, cos, sin = call
-        q, k, v, *saved = node.forward(_forward, plan, None, backend, weights, seeds, True, x, normed, cos, sin)
+        q, k, v, *saved = node.forward(forward, plan, None, backend, weights, seeds, True, x, normed, cos, sin)
         node.remember(ctx, plan, backend, weights, places, x.shape)
         recipes.save(ctx, x if plan.norm or plan.qkv.updated else None, *weights.tensors, *saved)
         if ctx.needs_input_grad[1]:
@@ -47,10 +47,10 @@ class BeforeAttentionNode(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: Maybe) -> tuple[Maybe, ...]:
-        return node.differentiate(ctx, _backward, incoming)
+        return node.differentiate(ctx, backward, incoming)
 
 
-def _backward(
+def backward(
     plan: BeforeAttention, shape: torch.Size, wanted: tuple[bool], steps: Steps, x: Maybe, *incoming: Any
 ) -> tuple[Maybe]:
     heads = zip(incoming, plan.qkv.members, strict=False)
@@ -94,7 +94,7 @@ def before_attention(
     """
     cos, sin = rotation or (None, None)
     if not torch.is_grad_enabled():
-        return *node.forward(_forward, plan, None, backend, weights, seeds, False, x, normed, cos, sin), x
+        return *node.forward(forward, plan, None, backend, weights, seeds, False, x, normed, cos, sin), x
     places, learning = node.learning(weights)
     found = _apply((plan, backend, weights, seeds, places, normed, cos, sin), x, *learning)
     return found if len(found) == 4 else (*found, x)

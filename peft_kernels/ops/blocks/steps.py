@@ -1,5 +1,6 @@
 """The steps of a block, each straight on a backend's launcher, with its backward beside it."""
 
+import copy
 import functools
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -36,11 +37,20 @@ class Steps:
         self.kernels, self.weights, self.saved, self.wanted = _launchers(backend), weights, saved, wanted
         self.grads: dict[int, Tensor] = {}  # by place, as `wanted` is
         self.buffer: Maybe = None
+        self.first = 0
+
+    def part(self, first: int, end: int | None = None) -> "Steps":
+        """For one of two blocks whose tensors lie end to end. It saves here, and leaves its gradients here."""
+        own = copy.copy(self)
+        own.tensors, own.first = self.tensors[first:end], first
+        own.wanted = [place - first for place in self.wanted if first <= place < first + len(own.tensors)]
+        return own
 
     def _grad(self, place: int) -> Maybe:
-        if place in self.wanted:
-            self.grads[place] = torch.empty_like(self.tensors[place])
-        return self.grads.get(place)
+        if place not in self.wanted:
+            return None
+        self.grads[self.first + place] = grad = torch.empty_like(self.tensors[place])
+        return grad
 
     def learns(self, group: Linears) -> bool:
         return any(linear.down in self.wanted or linear.up in self.wanted for linear in group.members)

@@ -26,6 +26,21 @@ class Plan(NamedTuple):
     options: tuple[Any, ...]  # and those after the seed
     longest: int  # no packed sequence is longer; 0 where that is not known
 
+    @property
+    def drops(self) -> bool:
+        return bool(self.options[-1])
+
+    def seeds(self, device: torch.device) -> tuple[Tensor, ...]:
+        return (rng.draw_seed(device),) if self.options[-1] else ()
+
+    def with_tensors(self, no_prefix: Any, *terms: Any) -> "Plan":
+        return Plan(self.backend, self.kernels, self.dtype, no_prefix, terms, self.options, self.longest)
+
+    def placed(self, prefix_k: Tensor | None, prefix_v: Tensor | None, like: Tensor) -> tuple[Any, Any]:
+        if prefix_k is None or prefix_v is None:
+            return None, None
+        return prefix_k.to(like.device, self.dtype), prefix_v.to(like.device, self.dtype)
+
     def call(self, q: Tensor, k: Tensor, v: Tensor, prefix_k: Any, prefix_v: Any, seed: Tensor | None) -> Call:
         if prefix_k is None:
             prefix_k = prefix_v = self.no_prefix
@@ -39,17 +54,13 @@ class Plan(NamedTuple):
             q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
         if self.kernels is None:
             return varlen.attend(self.call(q, k, v, None, None, None), self.longest)[0]
-        tensors: tuple[Tensor, ...] = q, k, v
-        if prefix_k is not None and prefix_v is not None:
-            prefix_k, prefix_v = prefix_k.to(q.device, dtype), prefix_v.to(q.device, dtype)
-            tensors = q, k, v, prefix_k, prefix_v
-        seed = rng.draw_seed(q.device) if self.options[-1] else None
-        if not is_plain(tensors):
+        (prefix_k, prefix_v), [seed] = self.placed(prefix_k, prefix_v, q), self.seeds(q.device) or [None]
+        if not is_plain((q, k, v, prefix_k, prefix_v)):
             call = self.call(q, k, v, prefix_k, prefix_v, seed)
             return library.forward(*call, True, False, self.backend)[0].transpose(1, 2)
         if torch.is_grad_enabled():
             return _apply(q, k, v, prefix_k, prefix_v, seed, self)
-        return _traced(self, _forward, None, q, k, v, prefix_k, prefix_v, seed)[0]
+        return _traced(self, forward, None, q, k, v, prefix_k, prefix_v, seed)[0]
 
 
 def _traced(plan: Plan, body: Callable[..., Tensors], wanted: Hashable, *tensors: Any) -> Any:
@@ -62,7 +73,7 @@ def _traced(plan: Plan, body: Callable[..., Tensors], wanted: Hashable, *tensors
     return traced.run(plan.backend.removesuffix(library.VENDOR), key, flat, (*tensors, plan.no_prefix, *plan.terms))
 
 
-def _forward(plan: Any, call: Call, _: None) -> tuple[Tensor, Tensor]:
+def forward(plan: Any, call: Call, _: None = None) -> tuple[Tensor, Tensor]:
     q = call.q
     batch, heads, queries, size = q.shape
     out = q.new_empty(batch, queries, heads, size)
@@ -74,7 +85,7 @@ def _forward(plan: Any, call: Call, _: None) -> tuple[Tensor, Tensor]:
     return out, lse
 
 
-def _backward(plan: Plan, call: Call, wanted: tuple[bool, ...], d_out: Tensor, out: Tensor, lse: Tensor) -> Tensors:
+def backward(plan: Plan, call: Call, wanted: tuple[bool, ...], d_out: Tensor, out: Tensor, lse: Tensor) -> Tensors:
     upstream = Upstream(d_out.transpose(1, 2), out.transpose(1, 2), lse, None, None)
     return library.gradients(call, upstream, True, wanted, plan.backend, plan.longest)
 
@@ -84,7 +95,7 @@ class _Attention(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, prefix_k: Any, prefix_v: Any, seed: Any, plan: Plan
     ) -> Tensor:
-        out, lse = _traced(plan, _forward, None, q, k, v, prefix_k, prefix_v, seed)
+        out, lse = _traced(plan, forward, None, q, k, v, prefix_k, prefix_v, seed)
         ctx.plan = plan
         ctx.save_for_backward(out, lse, plan.terms[0], q, k, v, prefix_k, prefix_v, seed)  # the mask, for its version
         return out
@@ -97,7 +108,7 @@ class _Attention(torch.autograd.Function):
             upstream = Upstream(d_out.transpose(1, 2), out.transpose(1, 2), lse, None, None)
             grads = spread(wanted, library.backward(*upstream, *plan.call(*tensors), True, list(wanted), plan.backend))
         else:
-            grads = list(_traced(plan, _backward, wanted, *tensors, d_out, out, lse))
+            grads = list(_traced(plan, backward, wanted, *tensors, d_out, out, lse))
         if tensors[3] is not None and tensors[3].dim() == 3:
             grads[3:5] = [None if grad is None else grad.squeeze(0) for grad in grads[3:5]]
         return *grads, None
