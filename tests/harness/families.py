@@ -93,10 +93,11 @@ def base(family="llama", like=None, **options):
     return auto.from_config(config(family, like, **options), **chosen)
 
 
-def quantised(model, dtype, device="cpu", compute=None, bits=4):
+def quantised(model, dtype, device="cpu", compute=None, bits=4, double=False):
     """The same model through bitsandbytes, with all else in `dtype`."""
     pytest.importorskip("bitsandbytes")
     four = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": compute or dtype}
+    four |= {"bnb_4bit_use_double_quant": double}
     heads = {"llm_int8_skip_modules": ["classifier", "lm_head"]}
     options = hf.BitsAndBytesConfig(**heads, **four if bits == 4 else {"load_in_8bit": True})
     with tempfile.TemporaryDirectory() as folder:

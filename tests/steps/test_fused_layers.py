@@ -4,10 +4,24 @@ import copy
 import gc
 import pickle
 import weakref
+from contextlib import nullcontext
+from functools import partial
+from types import MethodType
 
 import pytest
 import torch
-from harness.families import assert_alike, base, batch, lora_config, quantised, results, stirred, twins, with_lora
+from harness.families import (
+    assert_alike,
+    base,
+    batch,
+    lora_config,
+    quantised,
+    results,
+    stirred,
+    trainable,
+    twins,
+    with_lora,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.llama import modeling_llama
 
@@ -18,7 +32,8 @@ from peft_kernels.check.block import Block
 from peft_kernels.check.compare import compare
 from peft_kernels.models.fused_layer import layer as fused_layer
 from peft_kernels.models.fused_layer import planning
-from peft_kernels.ops import registration
+from peft_kernels.models.layers.dequantise import is_repacked
+from peft_kernels.ops import recipes, registration
 from peft_kernels.ops.blocks import before_attention, node, whole_layer
 
 pytestmark = pytest.mark.oldest
@@ -174,6 +189,39 @@ def test_with_dropout_it_agrees_with_its_modules_in_plain_pytorch(target, monkey
     assert_alike(*found)
 
 
+@pytest.mark.on("cpu", "gpu", "interpreter")
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("hooked_in", ["forward", "backward"])
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable`")
+def test_a_replay_runs_as_its_forward_did_though_a_hook_came_or_went(target, reentrant, hooked_in):
+    model = pk.fuse(with_lora("llama", base(num_hidden_layers=1), lora_dropout=0.1).to(target.device))
+    inputs, found = batch("llama", target.device, (6, 6)), []
+    for checkpoints in (False, True):
+        if checkpoints:
+            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        model.zero_grad()
+        hook = partial(layers(model)[0].mlp.register_forward_hook, lambda *args: None)
+        with hook() if hooked_in == "forward" else nullcontext(), torch.autograd.graph.save_on_cpu():
+            torch.manual_seed(1)
+            loss = model(**inputs).loss
+        with hook() if hooked_in == "backward" else nullcontext():
+            loss.backward()
+        found.append({name: parameter.grad for name, parameter in trainable(model).items()})
+    assert_alike(*found)
+
+
+@ONCE
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable`")
+def test_a_checkpointed_layer_keeps_its_input_and_nothing_that_it_was_made_of(target):
+    model, kept = pk.fuse(with_lora("bert", base("bert", num_hidden_layers=3)).to(target.device)), []
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    with pytest.MonkeyPatch.context() as patch:
+        attach = recipes.attach
+        patch.setattr(recipes, "attach", lambda out, *rest, **more: kept.append(out) or attach(out, *rest, **more))
+        model(**batch("bert", target.device))
+    assert ["recipe" in vars(out) for out in kept[-3:-1]] == [False, False]
+
+
 def test_a_gpu_draws_a_layers_seeds_at_once_and_they_differ():
     seeds = [seed for block in node.seeds("triton", torch.device("cpu"), 1, 3) for seed in block]
     assert len({int(seed) for seed in seeds}) == 4 and len({seed.untyped_storage().data_ptr() for seed in seeds}) == 1
@@ -246,6 +294,18 @@ def test_a_change_of_dtype_is_noticed(target):
     for dtype, share in ((torch.float32, 5e-5), (torch.float16, 2e-2), (torch.float32, 5e-5)):
         assert_alike(results(fused.to(dtype), inputs), results(plain.to(dtype), inputs), share)
         assert fused_count(fused, inputs) == 2
+
+
+@ONCE
+def test_a_method_that_is_replaced_on_one_layer_runs(target):
+    plain, fused = twins(with_lora("bert"), target)
+    inputs = batch("bert", target.device)
+    assert fused_count(fused, inputs) == 2
+    for model in (plain, fused):
+        layer = model.get_base_model().bert.encoder.layer[0]
+        layer.feed_forward_chunk = MethodType(lambda self, x: self.output(2 * self.intermediate(x), x), layer)
+    assert_alike(results(fused, inputs), results(plain, inputs))
+    assert fused_count(fused, inputs) == 1
 
 
 def rotated_back(q, k, cos, sin, own=modeling_llama.apply_rotary_pos_emb):
@@ -376,8 +436,7 @@ class Dequantisations(TorchDispatchMode):
 @ONCE
 @pytest.mark.parametrize("dtype", [torch.float32, HALF], ids=str)
 def test_qlora_dequantises_a_weight_once_each_way_and_saves_none(target, monkeypatch, dtype):
-    wide = base(hidden_size=128, intermediate_size=256, head_dim=32, initializer_range=0.05)
-    plain, fused = twins(with_lora("llama", quantised(wide, dtype, target.device)), target)
+    plain, fused = twins(with_lora("llama", quantised(base(**WIDE), dtype, target.device)), target)
     inputs = batch("llama", target.device, (5, 3))
     assert_alike(results(fused, inputs), results(plain, inputs), 5e-5 if dtype == torch.float32 else 8e-2)
     with saved_for_backward() as saved:
@@ -388,6 +447,35 @@ def test_qlora_dequantises_a_weight_once_each_way_and_saves_none(target, monkeyp
     with Dequantisations() as mode:
         results(fused, inputs)
     assert mode.count == 2 * 2 * 7 - 3  # the first layer's input wants no gradient
+
+
+WIDE = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32, "initializer_range": 0.05}
+
+
+@pytest.mark.on("cpu")
+@pytest.mark.parametrize("when", ["between steps", "before backward"])
+@pytest.mark.parametrize("double", [False, True])
+def test_qlora_after_bitsandbytes_has_repacked_its_weights_for_decoding(target, when, double):
+    fused = pk.fuse(with_lora("llama", quantised(base(**WIDE), HALF, double=double)))
+    long, short = batch(lengths=(40, 40)), batch(lengths=(5, 5))
+    expected, logits = results(fused, long), fused(**long).logits.detach()
+    fused.zero_grad()
+    loss = fused(**long).loss
+    with torch.no_grad():
+        fused.eval()(**short)
+        if not any(is_repacked(module) for module in fused.modules() if type(module).__name__ == "Linear4bit"):
+            pytest.skip("bitsandbytes repacks only on a CPU with AVX-512's bfloat16 instructions")
+        assert (fused(**long).logits - logits).abs().max() < 0.08 * logits.abs().max()
+    (loss := fused.train()(**long).loss if when == "between steps" else loss).backward()
+    assert_alike({"loss": loss.detach()} | {name: p.grad for name, p in trainable(fused).items()}, expected, 8e-2)
+
+
+@ONCE
+def test_under_autocast_the_cache_gets_keys_in_the_models_own_dtype(target):
+    with torch.no_grad(), torch.autocast(target.device.type, HALF):
+        outputs = [model.eval()(**batch("llama", target.device, (7, 7))) for model in twins(with_lora(), target)]
+    theirs, ours = (output.past_key_values.layers[1] for output in outputs)
+    assert (ours.keys.dtype, ours.values.dtype) == (theirs.keys.dtype, theirs.values.dtype)
 
 
 @ONCE

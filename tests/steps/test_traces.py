@@ -55,7 +55,9 @@ METHODS = {
 @pytest.mark.parametrize("family", ["bert", "llama", "gemma3_text"])
 def test_a_traced_step_gives_the_same_bits(target, monkeypatch, family, method, mode):
     options = {"hidden_dropout_prob": 0.1} if family == "bert" else {}
-    options |= {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]} if "gemma" in family else {}
+    options |= (
+        {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]} if "gemma" in family else {}
+    )
     model = base(family, num_hidden_layers=3, use_cache=False, **options).to(target.device)
     model = stirred(pk.adapt(model.to(HALF) if mode == "float32 adapters" else model, *METHODS[method])).train()
     if mode == "checkpointing":

@@ -17,6 +17,7 @@ from peft_kernels.models.fused_layer.planning import Plan, Setting, plan_layer
 from peft_kernels.models.fused_layer.reading import Unfused
 from peft_kernels.models.layers.attention import NAMES, Heads, plan_for
 from peft_kernels.models.layers.blocks import is_ordinary
+from peft_kernels.models.layers.dequantise import is_repacked
 from peft_kernels.models.patch import hf_compat, patch_set, torch_compat
 from peft_kernels.models.patch.context import current
 from peft_kernels.models.patch.hf_compat import Arguments
@@ -52,14 +53,7 @@ class Description(NamedTuple):
 DESCRIPTION = Slot[Description]("fused_layer")
 
 
-class Planned(NamedTuple):
-    plan: Plan
-    backend: str
-    before: list[Any]  # the blocks' parameters, as they are now
-    after: list[Any]
-
-
-def planned(layer: nn.Module, device: torch.device, dtype: torch.dtype, rows: int, adapter: Any) -> Planned | str:
+def planned(layer: nn.Module, device: torch.device, dtype: torch.dtype, rows: int, adapter: Any) -> Plan | str:
     """Or why the layer's modules are called one by one. A plan is made once for a snapshot and a setting."""
     autocast, requested = autocast_dtype(device), choice.requested_backend()
     if dtype not in choice.KERNEL_DTYPES or requested == "cuda":
@@ -89,9 +83,13 @@ def planned(layer: nn.Module, device: torch.device, dtype: torch.dtype, rows: in
     if torch.is_grad_enabled() or any(plan.seeds):  # reentrant checkpointing must take one path both times
         if plan.before.trains_base or plan.after.trains_base or mixed is not None:
             return "a weight of the base model trains, or the rows have different adapters"
-    elif rows <= DECODING and plan.before.quantised:
+    elif (
+        (four_bit := plan.before.quantised.values())
+        and not layer.training
+        and (rows <= DECODING or any(map(is_repacked, four_bit)))
+    ):
         return "bitsandbytes decodes with a kernel of its own"
-    return Planned(plan, backend, plan.before.parameters(), plan.after.parameters())
+    return plan
 
 
 def _rotation(embeddings: Any, x: Tensor, size: int) -> tuple[Tensor, Tensor] | None:
@@ -133,9 +131,12 @@ def _run(layer: nn.Module, x: Tensor, kwargs: Arguments) -> Tensor | str:
         return "the call asks for the attention's weights, or brings an encoder's states"
     adapter, first_norms = choice_in(own.state.registry), DESCRIPTION[layer].first_norms
     handed, first_norms[own.index] = vars(x).pop(_NORMED, None), None
-    if isinstance(found := planned(layer, x.device, x.dtype, batch * length, adapter), str):
-        return found
-    plan, backend, before, after = found
+    plan = (context.checkpointed or {}).get(layer) or planned(layer, x.device, x.dtype, batch * length, adapter)
+    if context.checkpointed is not None:
+        context.checkpointed[layer] = plan
+    if isinstance(plan, str):
+        return plan
+    backend, before, after = plan.backend, plan.before.parameters(), plan.after.parameters()
     module, first = plan.attention, plan.before.plan
     name = hf_compat.attention_name(module.config)
     kwargs = (forward.begin_attention(module, (x,), kwargs) or (None, kwargs))[1]
@@ -170,6 +171,8 @@ def _run(layer: nn.Module, x: Tensor, kwargs: Arguments) -> Tensor | str:
     else:
         q, k, v, residual = before_attention(first, backend, weights, x, rotation, seeds[0], normed)
         if cache is not None:
+            if rotation is not None and not torch.is_grad_enabled():  # as the layer's own RoPE leaves it under autocast
+                k = node.cast(k, torch.promote_types(k.dtype, rotation[0].dtype))
             k, v = cache.update(k, v, module.layer_idx, **{"kwargs": options} if plan.call.cache_takes_keywords else {})
         attended = ALL_ATTENTION_FUNCTIONS[name](module, q, k, v, mask, **plan.call.options, **options)[0]
         out, other = after_attention(
@@ -191,6 +194,8 @@ class FusedLayer(Fused):
         own, out = DESCRIPTION[self], "the call is traced or transformed, or its input is no dense batch of rows"
         if args and is_ordinary(x := args[0]) and x.dim() == 3 and registration.is_plain((x,)):
             out = _run(self, x, dict(zip(own.names[1:], args[1:], strict=False)) | kwargs)  # type: ignore[assignment]
+        elif (record := current().checkpointed) is not None:
+            record.setdefault(self, out)
         own.outcomes[LAYER[self].index] = out if isinstance(out, str) else None
         return self.original(*args, **kwargs) if isinstance(out, str) else out
 

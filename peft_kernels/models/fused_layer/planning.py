@@ -1,6 +1,7 @@
 """Planning a layer once, for its modules and parameters as they are and for one setting of a call."""
 
 import functools
+import inspect
 import operator
 import sys
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from peft_kernels.models.fused_layer import parity
 from peft_kernels.models.fused_layer.parts import Parts, parts_of
 from peft_kernels.models.fused_layer.reading import Entry, Reader, Unfused, check_nothing_is_passed_over
 from peft_kernels.models.layers import blocks
+from peft_kernels.models.layers.dequantise import in_usual_layout
 from peft_kernels.models.patch import torch_compat
 from peft_kernels.models.patch.snapshot import Snapshot
 from peft_kernels.models.spec import user_code
@@ -73,9 +75,9 @@ class Block:
         dtype, quantised = self.plan.dtype, {}
         for place in self.casts:
             tensors[place] = tensors[place].to(dtype)
-        for place in self.quantised:
+        for place, linear in self.quantised.items():
             weight, tensors[place] = tensors[place], None
-            quantised[place] = weight.quant_state.shape.numel(), functools.partial(_dequantised, weight)
+            quantised[place] = weight.quant_state.shape.numel(), functools.partial(_dequantised, linear)
         if not self.mixed:
             return Weights((*tensors, None), quantised)
         banks = adapter.kept((self, x.shape), functools.partial(self._banks, adapter, x))
@@ -98,7 +100,8 @@ class Block:
         return tensors, tuple(gathered)
 
 
-def _dequantised(weight: Any, buffer: Tensor) -> Tensor:
+def _dequantised(linear: Any, buffer: Tensor) -> Tensor:
+    weight = in_usual_layout(linear)
     state, dequantise = weight.quant_state, sys.modules["bitsandbytes.functional"].dequantize_4bit
     if state.dtype != buffer.dtype or buffer.is_cpu:  # bitsandbytes fills no buffer on a CPU
         return dequantise(weight.data.view(-1, 1), state).to(buffer.dtype)
@@ -132,6 +135,7 @@ class Plan(NamedTuple):
     after: Block
     seeds: tuple[int, int]  # of each block
     width: int
+    backend: str
 
 
 def _linears(reader: Reader, modules: Sequence[nn.Module], width: int, setting: Setting) -> Linears:
@@ -197,6 +201,11 @@ def _is_trusted(block: Block, setting: Setting, width: int, named: bool) -> bool
     return choice.is_trusted(*kernel, named, "the layer's modules one by one", variant)
 
 
+def _is_replaced_method(module: nn.Module, name: str) -> bool:
+    """A `forward` is looked at elsewhere, since accelerate sets one."""
+    return name not in ("forward", "to", "cuda") and inspect.isfunction(getattr(type(module), name, None))
+
+
 def plan_layer(
     layer: nn.Module, snapshot: Snapshot, sublayers: tuple[SubLayer, SubLayer], head_size: str, adapter: Any,
     setting: Setting,
@@ -206,6 +215,9 @@ def plan_layer(
         raise Unfused(f"a {type(found[0]).__name__} in it {found[1].partition(',')[0]}")
     if not user_code.is_library_code(type(layer)):
         raise Unfused("it has a forward of its own")
+    for module in (layer, *snapshot.modules):
+        if name := next(filter(functools.partial(_is_replaced_method, module), vars(module)), None):
+            raise Unfused(f"the method {name} of a {type(module).__name__} in it was replaced")
     if torch_compat.checkpoint_wrappers(snapshot.modules):
         raise Unfused("a part of it is checkpointed on its own")
     if (parts := parts_of(layer, *sublayers)) is None or getattr(layer, "chunk_size_feed_forward", None):
@@ -223,4 +235,4 @@ def plan_layer(
         raise Unfused(call)
     if not all(_is_trusted(block, setting, width, choice.requested_backend() != "auto") for block in both):
         raise Unfused("a kernel failed its first check")
-    return Plan(parts.attention, call, *both, (before.seeds, after.seeds), width)
+    return Plan(parts.attention, call, *both, (before.seeds, after.seeds), width, setting.backend)

@@ -1,4 +1,4 @@
-"""The weight of a bitsandbytes layer, for DoRA's norm."""
+"""The weight of a bitsandbytes layer, for DoRA's norm and for a fused layer."""
 
 import sys
 from functools import partial
@@ -28,13 +28,24 @@ def dequantised(linear: Any) -> Tensor:
     if bits_of(linear) == 8:  # the layer's first call moves the scales into its state
         scales = weight.SCB if linear.state.SCB is None else linear.state.SCB
         return functional.int8_vectorwise_dequant(weight.data, scales.to(weight.device))
-    if getattr(weight.quant_state, "packing_format_for_cpu", False):
-        linear.state_dict()  # it undoes the layout of `keep_layout`
+    weight = in_usual_layout(linear)
     return functional.dequantize_4bit(weight.data, weight.quant_state)
 
 
-def keep_layout(linear: nn.Module) -> None:
+def is_repacked(linear: Any) -> bool:
     """On some CPUs a 4-bit layer repacks its weight for inference, and that layout cannot be dequantised."""
+    return getattr(linear.weight.quant_state, "packing_format_for_cpu", False)
+
+
+def in_usual_layout(linear: Any) -> Any:
+    if is_repacked(linear):
+        linear.state_dict()  # which undoes that, but leaves scales that were not quantised as they were repacked
+        if (state := linear.weight.quant_state).absmax.dim() == 2:
+            state.absmax = state.absmax.T.flatten().float()
+    return linear.weight
+
+
+def keep_layout(linear: nn.Module) -> None:
     if getattr(linear, "support_avx512bf16_for_cpu", False):
         patch_set.set_attributes(linear, support_avx512bf16_for_cpu=False)
 

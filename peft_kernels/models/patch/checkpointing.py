@@ -12,6 +12,7 @@ from peft_kernels.models.layers.masks import pattern_of
 from peft_kernels.models.patch.context import KEYWORD, LayerCall, current, run
 from peft_kernels.models.patch.hf_compat import CHECKPOINT, checkpointed_layer
 from peft_kernels.models.patch.state import LAYER
+from peft_kernels.ops import recipes
 
 _WANTS_GRADIENT = torch.empty(0, device="cpu", requires_grad=True)
 
@@ -27,7 +28,8 @@ class Replay:
         self.checkpoint = checkpoint
 
     def __call__(self, function: Any, *args: object) -> object:
-        context, layer, backend = current()._replace(call=None), checkpointed_layer(function), requested_backend()
+        context = current()._replace(call=None, checkpointed=None if torch.compiler.is_compiling() else {})
+        layer, backend = checkpointed_layer(function), requested_backend()
         if context.observer is not None or (context.packed and context.packed["self"].keys_and_values):
             return function(*args)  # what is observed may be differentiated, and first tokens save next to nothing
         plan = None if layer is None else LAYER.get(layer)
@@ -45,7 +47,9 @@ class Replay:
                 return function(*given, **keywords)
             replayed = replayed._replace(call=None if layer is None else LayerCall(layer))
             with use_backend(backend):
-                return run(replayed, functools.partial(function, *given, **keywords))
+                result = run(replayed, functools.partial(function, *given, **keywords))
+            # The next layer's checkpoint keeps this, and with a recipe it would keep that one's tensors too.
+            return recipes.detach(result) if isinstance(result, Tensor) else result
 
         trains = layer is not None and any(parameter.requires_grad for parameter in layer.parameters())
         return self.checkpoint(replay, *args, *(t for p in own.values() for t in p[:2]), *[_WANTS_GRADIENT] * trains)

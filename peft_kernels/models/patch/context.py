@@ -73,6 +73,9 @@ class ForwardContext(NamedTuple):
     gating: "Gating | None" = None
     flattened: Tensor | None = None  # the offsets of sequences that share a row, where the mask does not part them
     # Set by a layer.
+    checkpointed: dict[nn.Module, Any] | None = (
+        None  # how it ran, so that its replay does the same whatever has changed
+    )
     packed: "dict[str, PackedAttention] | None" = None  # by kind of attention
     call: LayerCall | None = None
     shared: SharedInput | None = None

@@ -25,12 +25,17 @@ def as_rows(tensor: Any, width: int) -> Any:
     return tensor if tensor is None or tensor.shape[1:] == (width,) else tensor.contiguous().view(-1, width)
 
 
+def _may_be_checkpointed() -> bool:
+    replays = torch._C._current_graph_task_id() != -1
+    return replays or not torch.is_grad_enabled() or recipes.packing_hook() is not None
+
+
 def seeds(backend: str, device: torch.device, first: int, second: int) -> tuple[Seeds, Seeds]:
     """Of a layer's two blocks. On a CPU they are the very draws that its own modules make, each when its block begins.
 
-    A GPU makes all in one launch.
+    A GPU makes all in one launch, unless the layer may be checkpointed: its masks must not depend on how it ran.
     """
-    if backend == "triton" and first + second:
+    if backend == "triton" and first + second and not _may_be_checkpointed():
         drawn = tuple(rng.draw_seeds(device, first + second))
         return iter(drawn[:first]), iter(drawn[first:])
     return map(rng.draw_seed, [device] * first), map(rng.draw_seed, [device] * second)
