@@ -239,7 +239,7 @@ class _Call:
         return out, weights
 
 
-def _own(function: Callable[..., Result], mask: object, softcap: object, *tensors: object, **options: object) -> Result:
+def _own(function: Callable[..., Result], mask: object, softcap: object, /, *tensors: Any, **options: Any) -> Result:
     if "softcap" in options:
         options["softcap"] = softcap
     return function(*tensors, mask, **options)
