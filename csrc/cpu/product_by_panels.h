@@ -10,7 +10,7 @@ class PanelProduct {
  public:
   static constexpr Index WIDTH = NV * W;
   static constexpr Index DEEPEST = 3072;  // elements of a panel's column
-  static constexpr Index CHAIN = 256;     // terms of one running sum; a longer one rounds more than the vendors' do
+  static constexpr Index CHAIN = 128;     // terms of one running sum; a longer one rounds more than the vendors' do
   static constexpr Index RUN = 24;        // rows that a thread takes at a time
   static constexpr Index BAND_BYTES = 6 << 20;  // of the rows that pass every panel before the next ones do
 

@@ -10,7 +10,7 @@ from peft_kernels.backends.tiles import FP_FUSION
 from peft_kernels.ops.linear_cross_entropy.call import LIFT, Call, Chunk, Running
 from peft_kernels.ops.prefix_attention.triton_scores import _tanh
 
-_CLASSES, _WIDTH = tl.constexpr(4096), tl.constexpr(2048)  # of a program's blocks
+_CLASSES, _WIDTH = tl.constexpr(2048), tl.constexpr(2048)  # of a program's blocks
 _LIFT, _LOWEST = tl.constexpr(LIFT), tl.constexpr(-3e38)
 _OPTIONS = {"num_warps": 8, **FP_FUSION}
 

@@ -113,9 +113,11 @@ class Sums(NamedTuple):
 
 
 @triton.jit
-def _sum_slots(sums: Sums, slots: tl.tensor, col: tl.tensor, BS: tl.constexpr, BN: tl.constexpr) -> tl.tensor:
+def _sum_slots(
+    sums: Sums, slots: tl.tensor, col: tl.tensor, BS: tl.constexpr, BN: tl.constexpr, VECTOR: tl.constexpr
+) -> tl.tensor:
     """Returns `col` as the next parts count it."""
-    width = sums.ends[len(sums.ends) - 1]
+    width = sums.ends[len(sums.ends) - 1] // VECTOR * VECTOR
     if (col >= 0) & (col < width):
         o_col = col + tl.arange(0, BN)
         b_total = tl.full([BS, BN], 0, tl.float32)
@@ -133,11 +135,12 @@ def _sum_slots(sums: Sums, slots: tl.tensor, col: tl.tensor, BS: tl.constexpr, B
 
 @triton.jit(do_not_specialize=["down_slots", "up_slots"])
 def low_rank_sum_parts(
-    down: Sums, up: Sums, down_slots: tl.tensor, up_slots: tl.tensor, BS: tl.constexpr, BN: tl.constexpr
-) -> None:
-    """All weights' gradients in one launch, summed in a fixed order."""
+    down: Sums, up: Sums, down_slots: tl.tensor, up_slots: tl.tensor, BS: tl.constexpr, BN: tl.constexpr,
+    VECTOR: tl.constexpr,
+) -> None:  # fmt: skip
+    """All weights' gradients in one launch, summed in a fixed order. VECTOR divides the widths of the parts."""
     col = tl.program_id(0) * BN
     if down is not None:
-        col = _sum_slots(down, down_slots, col, BS, BN)
+        col = _sum_slots(down, down_slots, col, BS, BN, VECTOR)
     if up is not None:
-        _sum_slots(up, up_slots, col, BS, BN)
+        _sum_slots(up, up_slots, col, BS, BN, VECTOR)

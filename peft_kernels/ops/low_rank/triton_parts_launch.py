@@ -1,6 +1,7 @@
 """Launching the kernels of `triton_parts.py`, and sharing out a sum over rows."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -102,7 +103,7 @@ def sum_parts(down: Sums | None, up: Sums | None, rank: int, like: Tensor) -> No
 
     def run(tile: Tile) -> None:
         start(low_rank_sum_parts, cdiv(down_width, tile.cols) + cdiv(up_width, tile.cols))(
-            down, up, down_slots, up_slots, tile.rows, tile.cols, **tile.options
+            down, up, down_slots, up_slots, tile.rows, tile.cols, math.gcd(4, down_width, up_width), **tile.options
         )
 
     if down_slots or up_slots:
