@@ -10,7 +10,7 @@ class PanelProduct {
  public:
   static constexpr Index WIDTH = NV * W;
   static constexpr Index DEEPEST = 3072;  // elements of a panel's column
-  static constexpr Index CHAIN = 128;     // terms of one running sum; a longer one rounds more than the vendors' do
+  static constexpr Index CHAIN = 128;     // terms of one running sum; in float32 a longer one rounds more than MKL's
   static constexpr Index RUN = 24;        // rows that a thread takes at a time
   static constexpr Index BAND_BYTES = 6 << 20;  // of the rows that pass every panel before the next ones do
 
@@ -80,7 +80,7 @@ class PanelProduct {
       const Rows a = elements(rows_of(p_.a).from(begin + first)), c = rows_of(p_.c).from(begin + first, n);
       for (Index i = 0; i < count; ++i)
         for (Index byte = 0; byte < width * element_size(c.dtype); byte += 64) __builtin_prefetch(c.row(i) + byte, 1);
-      for (Index k = 0, step = cdiv(depth_, cdiv(depth_, CHAIN)); k < depth_; k += step)
+      for (Index k = 0, step = cdiv(depth_, cdiv(depth_, pairs_ ? 4 * CHAIN : CHAIN)); k < depth_; k += step)
         multiply_panel(count, width, min(step, depth_ - k), pairs_, Matrix{(float*)a.data + k, a.stride},
                        panel.from(k, 0), sums, k ? Addend{sums} : Addend{{}, p_.bias.data ? bias : nullptr}, &ahead);
       with_type(c.dtype, [&, adds = p_.adds](auto type) {

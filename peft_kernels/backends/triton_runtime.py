@@ -41,6 +41,11 @@ def architecture(device: torch.device) -> str:
     return f"sm_{target.arch}" if target.backend == "cuda" else str(target.arch)
 
 
+def warps(threads: int, like: Tensor) -> int:
+    """For a kernel whose loads are 16 bytes wide only with so many threads. AMD's warps have 64."""
+    return threads // (64 if architecture(like.device).startswith("gfx") else 32)
+
+
 @functools.cache
 def _multiprocessors(device: torch.device) -> int | None:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else None

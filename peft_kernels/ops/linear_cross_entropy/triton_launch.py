@@ -12,7 +12,6 @@ from peft_kernels.ops.prefix_attention.triton_scores import _tanh
 
 _CLASSES, _WIDTH = tl.constexpr(2048), tl.constexpr(2048)  # of a program's blocks
 _LIFT, _LOWEST = tl.constexpr(LIFT), tl.constexpr(-3e38)
-_OPTIONS = {"num_warps": 8, **FP_FUSION}
 
 
 @triton.jit
@@ -126,13 +125,17 @@ def cross_entropy_backward(
     tl.store(p_logits, b_d.to(p_logits.dtype.element_ty), o_col < stride)
 
 
+def _options(like: Tensor) -> dict[str, int]:
+    return {"num_warps": triton_runtime.warps(256, like), **FP_FUSION}
+
+
 def forward(call: Call, chunk: Chunk, running: Running, cap_slopes: Tensor | None) -> None:
     """`cap_slopes`, of the logits' shape, gets the cap's slopes over LIFT."""
     (rows, width), (logits, count, first) = call.x.shape, chunk
     with triton_runtime.on_device(logits):
         start(cross_entropy_forward, rows)(
             logits, call.labels, *running, cap_slopes, logits.shape[1], width, count, first, call.softcap,
-            call.softcap > 0, **_OPTIONS,
+            call.softcap > 0, **_options(call.x),
         )  # fmt: skip
 
 
@@ -142,7 +145,7 @@ def finish(call: Call, running: Running, summed: Tensor | None, losses: Tensor, 
     with triton_runtime.on_device(losses):
         start(cross_entropy_finish, rows)(
             call.labels, *running, weight, summed, losses, lse, *weight.stride(), width, weight.shape[0],
-            call.smoothing, call.softcap, call.softcap > 0, **_OPTIONS,
+            call.smoothing, call.softcap, call.softcap > 0, **_options(call.x),
         )  # fmt: skip
 
 
@@ -151,5 +154,5 @@ def backward(call: Call, chunk: Chunk, lse: Tensor, d_losses: Tensor) -> None:
     with triton_runtime.on_device(lse):
         start(cross_entropy_backward, rows, triton_runtime.cdiv(chunk.classes, _CLASSES.value))(
             chunk.logits, call.labels, lse, d_losses, stride, chunk.first, share, call.smoothing, call.softcap,
-            call.softcap > 0, **_OPTIONS,
+            call.softcap > 0, **_options(call.x),
         )  # fmt: skip

@@ -98,11 +98,6 @@ def _tile(q_width: int, k_width: int, size: int) -> tuple[int, int, int, int, in
     return q_width // size, k_width // size, size, max(_ELEMENTS // across, 1), across
 
 
-def _options(like: Tensor) -> dict[str, int]:
-    """128 threads, so that each loads 16 bytes. AMD's warps have 64."""
-    return {"num_warps": 2 if triton_runtime.architecture(like.device).startswith("gfx") else 4, **FP_FUSION}
-
-
 def forward(call: Call, q_out: Tensor, k_out: Tensor) -> None:
     q, k, cos, sin, q_weight, k_weight, size, eps, shift = call
     rows, q_width = q.shape
@@ -111,7 +106,8 @@ def forward(call: Call, q_out: Tensor, k_out: Tensor) -> None:
     with triton_runtime.on_device(q):
         start(rope_forward, q_programs + k_programs)(
             q.contiguous(), k.contiguous(), cos.contiguous(), sin.contiguous(), dense(q_weight), dense(k_weight), q_out,
-            k_out, float(eps), float(shift), rows, cos.shape[0], q_programs, *tile, **_options(q),
+            k_out, float(eps), float(shift), rows, cos.shape[0], q_programs, *tile,
+            num_warps=triton_runtime.warps(128, q), **FP_FUSION,
         )  # fmt: skip
 
 
@@ -127,5 +123,6 @@ def backward(call: Call, d_q_out: Tensor, d_k_out: Tensor, d_q: Tensor | None, d
         start(rope_backward, q_programs + k_programs)(
             *inputs, cos.contiguous(), sin.contiguous(), dense(q_weight), dense(k_weight), d_q_out.contiguous(),
             d_k_out.contiguous(), d_k if d_q is None else d_q, d_q if d_k is None else d_k, float(eps), float(shift),
-            rows, cos.shape[0], q_programs, *tile, **_options(q),
+            rows, cos.shape[0], q_programs, *tile,
+            num_warps=triton_runtime.warps(128, q), **FP_FUSION,
         )  # fmt: skip
