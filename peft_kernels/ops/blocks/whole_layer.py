@@ -39,7 +39,8 @@ def _backward(
 ) -> tuple[Maybe, ...]:
     (attended, lse, *own), second = steps.saved[len(steps.tensors) :][:_OF_ATTENTION], steps.part(plan.split)
     rows = attended.view(shape[0] * shape[1], -1)
-    d_attended, d_residual = after_attention.backward(plan.after, attended.shape, (True, True), second, rows, d_out)
+    found: Any = after_attention.backward(plan.after, attended.shape, (True, True), second, rows, d_out)
+    d_attended, d_residual = found
     steps.saved.pop()  # those rows
     attention, wanted = plan.attention.with_tensors(*own[6:]), (True, True, True, *wanted[1:], False)
     grads = planned.backward(attention, attention.call(*own[:6]), wanted, d_attended, attended, lse)
