@@ -29,7 +29,7 @@ def test_every_kernel_is_met(target):
         Attention("", batch=1, heads=1, queries=20, mask="right", dropout=0.1),
         Attention("", batch=1, heads=1, queries=20, route="vendor"),
         *(LowRank("", rows=20, rank=rank, activation="gelu", dropout=0.1) for rank in (16, 72)),
-        Lora("", rows=20, dropouts=(0.1,)),
+        *(Lora("", rows=20, ranks=(rank,), dropouts=(0.1,)) for rank in (16, 72)),
         Grid("", batch=2, length=20),
         Gathered("", ids=(1, 0), length=5, ranks=(8, 20)),
         Activate("", rows=5),
