@@ -102,7 +102,7 @@ def replicate(module: nn.Module) -> nn.Module:
 
 def _original_attention(config: PreTrainedConfig, state: ModelState) -> str | None:
     """None unless ours has replaced it."""
-    originals = {ours: original for original, ours in attention.FUSED.items()} | {attention.ANY_OTHER: state.attention}
+    originals = attention.ORIGINALS | {attention.ANY_OTHER: state.attention}
     return originals.get(hf_compat.attention_name(config))
 
 

@@ -54,6 +54,11 @@ def _refuse_func_derivatives() -> None:
         raise RuntimeError('the fused kernels cannot be differentiated by torch.func; use_backend("reference") can')
 
 
+def direct(function: Any) -> Callable[..., Any]:
+    """`function.apply`, without its search of the arguments for wrappers of torch.func."""
+    return super(torch.autograd.Function, function).apply
+
+
 def register(
     name: str,
     run: Callable[..., Any],
@@ -79,8 +84,7 @@ def register(
     methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
     function: Any = type(name, (torch.autograd.Function,), methods)
 
-    # `Function.apply` would go over the arguments again, for wrappers of torch.func. Those get the dispatcher.
-    apply = super(torch.autograd.Function, function).apply
+    apply = direct(function)  # wrappers of torch.func get the dispatcher
 
     def call(*args: Any) -> Any:
         _refuse_func_derivatives()

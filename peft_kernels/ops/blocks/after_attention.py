@@ -13,6 +13,7 @@ from peft_kernels.ops import recipes, traced
 from peft_kernels.ops.blocks import node
 from peft_kernels.ops.blocks.plan import BESIDE_FFN, AfterAttention, Norm, Seeds, Weights
 from peft_kernels.ops.blocks.steps import Maybe, Steps
+from peft_kernels.ops.registration import direct
 
 NextNorm = tuple[Norm, Tensor] | None  # the next layer's RMSNorm and its weight, which the last residual add joins
 
@@ -125,7 +126,7 @@ def backward(
     return d_attended, d_residual.view(as_given) if wants_residual else None
 
 
-_apply = node.direct(AfterAttentionNode)
+_apply = direct(AfterAttentionNode)
 
 
 def after_attention(

@@ -10,6 +10,7 @@ from peft_kernels.ops import recipes
 from peft_kernels.ops.blocks import node
 from peft_kernels.ops.blocks.plan import BeforeAttention, Seeds, Weights
 from peft_kernels.ops.blocks.steps import Maybe, Steps
+from peft_kernels.ops.registration import direct
 
 Rotation = tuple[Tensor, Tensor] | None  # cos and sin, [1 or batch, length, head size]
 
@@ -81,7 +82,7 @@ def _input_grad(
     return steps.norm_backward(plan.norm, x, d_normed, x.dtype, None, d_residual)[0]
 
 
-_apply = node.direct(BeforeAttentionNode)
+_apply = direct(BeforeAttentionNode)
 
 
 def before_attention(

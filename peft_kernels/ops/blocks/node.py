@@ -12,11 +12,6 @@ from peft_kernels.ops.blocks.plan import Seeds, Weights
 from peft_kernels.ops.blocks.steps import Maybe, Steps
 
 
-def direct(function: Any) -> Callable[..., Any]:
-    """`function.apply`, without its search of the arguments for wrappers of torch.func."""
-    return super(torch.autograd.Function, function).apply
-
-
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype is dtype else tensor.to(dtype)
 

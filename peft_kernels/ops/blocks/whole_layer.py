@@ -12,6 +12,7 @@ from peft_kernels.ops.blocks.before_attention import Rotation
 from peft_kernels.ops.blocks.plan import AfterAttention, BeforeAttention, Norm, Seeds, Weights
 from peft_kernels.ops.blocks.steps import Maybe, Steps
 from peft_kernels.ops.prefix_attention import planned
+from peft_kernels.ops.registration import direct
 
 _OF_ATTENTION = 13  # tensors that it saves, right after the weights
 
@@ -65,7 +66,7 @@ class WholeLayerNode(torch.autograd.Function):
         return (None,) * len(ctx.needs_input_grad) if d_out is None else node.differentiate(ctx, _backward, (d_out,))
 
 
-_apply = node.direct(WholeLayerNode)
+_apply = direct(WholeLayerNode)
 
 
 def takes(x: Tensor, weights: tuple[Weights, Weights]) -> bool:

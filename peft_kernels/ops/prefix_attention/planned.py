@@ -12,7 +12,7 @@ from peft_kernels.backends.tracing import Tensors
 from peft_kernels.ops import traced
 from peft_kernels.ops.prefix_attention import api, library, varlen, vendor
 from peft_kernels.ops.prefix_attention.call import Call, Upstream
-from peft_kernels.ops.registration import is_plain, launcher, spread
+from peft_kernels.ops.registration import direct, is_plain, launcher, spread
 
 
 class Plan(NamedTuple):
@@ -31,7 +31,7 @@ class Plan(NamedTuple):
         return bool(self.options[-1])
 
     def seeds(self, device: torch.device) -> tuple[Tensor, ...]:
-        return (rng.draw_seed(device),) if self.options[-1] else ()
+        return (rng.draw_seed(device),) if self.drops else ()
 
     def with_tensors(self, no_prefix: Any, *terms: Any) -> "Plan":
         return Plan(self.backend, self.kernels, self.dtype, no_prefix, terms, self.options, self.longest)
@@ -114,7 +114,7 @@ class _Attention(torch.autograd.Function):
         return *grads, None
 
 
-_apply = super(torch.autograd.Function, _Attention).apply
+_apply = direct(_Attention)
 
 
 def _takes_varlen(call: Call) -> bool:
