@@ -42,7 +42,7 @@ def with_ours(model: Any, method: str, without: str | None) -> Any:
     if without == "first tokens":
         part = model.get_base_model() if hasattr(model, "get_base_model") else model
         head = pk.models.forward.verified_head(part)
-        pk.models.patch.state.STATE[part].head = None, head._replace(first_tokens=False)
+        pk.models.patch.state.STATE[part].heads[False] = None, head._replace(first_tokens=False)
     if without == "fused norms, activations and dropouts":
         pk.models.layers.blocks.unfuse_blocks(model)
     return model

@@ -79,7 +79,9 @@ class Plan:
         """Raises unless the model has room for it."""
         model = self.spec.model
         sites = {key: (a.method, tuple(place.position for place in a.site.places)) for key, a in self.additions.items()}
-        unmixable = next((method for method in self.methods if not tuner_of(method).mixes(method)), None)
+        unordered = {matrix for stack in self.spec.stacks for _, matrix in self.spec.matrices(stack, unordered=True)}
+        rowless = [addition.method for addition in self.additions.values() if addition.site.host in unordered]
+        unmixable = next((own for own in self.methods if own in rowless or not tuner_of(own).mixes(own)), None)
         changed = tuple(dict.fromkeys((*getattr(model, "changed_weights", ()), *changed)))
         lifecycle.check_room(model, record := Record(self.name, self.methods, sites, unmixable, changed))
         return record
@@ -91,7 +93,7 @@ class Plan:
             state.registry.frozen = {key for key, p in base_parameters(model).items() if not p.requires_grad}
             task_heads.remember_base(self.spec)
             _train_backbone(model) if record.trains_backbone else _train_only(self.spec.task_head, model)
-        state.options = options
+        state.options, state.family = options, self.spec.family
         lifecycle.add(model, record, {key: (a.site.host, a.module) for key, a in self.additions.items()})
         if record.trains_backbone and model.config.dtype in _HALVES:
             model.config.dtype = torch.float32

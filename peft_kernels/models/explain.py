@@ -85,7 +85,8 @@ def _padding_fallback(model: nn.Module) -> str | None:
     if survey.STACKS.get(model) is None:
         return "the model is not fused"
     found = survey.survey(model)
-    return found.fallback or plan.config_fallback(model) or forward.verified_head(model, found.key).fallback
+    fallback = found.fallback or plan.config_fallback(model) or forward.verified_head(model, found.key).fallback
+    return _padding_fallback(base) if fallback and (base := forward.planning_base(model)) is not None else fallback
 
 
 def _count(module: nn.Module, recurse: bool = True) -> int:
@@ -115,7 +116,7 @@ def explain(model: nn.Module) -> Explanation:
         for part, reason in known.items()
         if survey.STACKS.get(part)
     )
-    of_padding = f"padding: {'; '.join(dict.fromkeys(padding)) or 'kept, since no family is known'}"
+    of_padding = f"padding: {'; '.join(dict.fromkeys(padding)) or 'kept, since no layers were found'}"
     summary = *_verdicts(layers), *fused_layer.summary(model), of_padding
     trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     counts = _count(model), trainable, head, adapter, base

@@ -5,6 +5,7 @@
 `layers/attention.py` as their offsets. Where nothing is packed, it gets there through `layers/masks.py`.
 """
 
+import contextlib
 import functools
 from dataclasses import replace
 from typing import Any
@@ -15,7 +16,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from peft_kernels.backends.choice import requested_backend
 from peft_kernels.models.adapters import mixed_batch
-from peft_kernels.models.batch import plan, positions, sequences, survey, unpadding
+from peft_kernels.models.adapters.registry import base_modules
+from peft_kernels.models.batch import by_module, plan, positions, sequences, survey, unpadding
 from peft_kernels.models.layers import attention, lm_head
 from peft_kernels.models.layers.masks import TAKE_A_MASK
 from peft_kernels.models.patch import checkpointing, configs, context, hf_compat, torch_compat
@@ -23,9 +25,11 @@ from peft_kernels.models.patch.context import KEYWORD, ForwardContext, LayerCall
 from peft_kernels.models.patch.hf_compat import Arguments
 from peft_kernels.models.patch.patch_set import patches, post_hook, pre_hook, set_attributes
 from peft_kernels.models.patch.snapshot import SNAPSHOTS, Snapshots
-from peft_kernels.models.patch.state import ATTENTION, LAYER, STACK, STATE, LayerPlan, ModelState, StackPlan
+from peft_kernels.models.patch.state import ATTENTION, HEADS, LAYER, STACK, STATE, LayerPlan, ModelState, StackPlan
 from peft_kernels.models.peft_compat import prefix as peft_prefix
 from peft_kernels.models.spec import heads, probe, user_code
+from peft_kernels.models.spec.families import Family
+from peft_kernels.models.spec.found import FoundFamily, FoundStack
 from peft_kernels.models.spec.heads import Head
 from peft_kernels.models.spec.model_spec import ModelSpec, by_name, parameters_of
 
@@ -46,6 +50,8 @@ def begin_call(module: nn.Module, args: Args, kwargs: Arguments) -> tuple[Args, 
 
 
 def _plan_call(model: PreTrainedModel, args: Args, kwargs: Arguments, compiled: bool) -> tuple[Args, Arguments] | None:
+    if current().planned:  # by the model around this base model
+        return None
     state, arguments, report = STATE[model], by_name(model, args, kwargs), list[str]()
     context.update(ctx := current()._replace(unpadding=None, head=None, verified=False, snapshots={}))
     fallback = "the model is compiled" if compiled else plan.call_fallback(model, arguments)
@@ -56,7 +62,7 @@ def _plan_call(model: PreTrainedModel, args: Args, kwargs: Arguments, compiled: 
         fallback = found.fallback or fallback
     if fallback is None or fuses_loss:
         head = verified_head(model, found.key)
-        fallback, fuses_loss = fallback or head.fallback, fuses_loss and head.fused_loss
+        fallback, fuses_loss = fallback or plan.head_fallback(model, head, arguments), fuses_loss and head.fused_loss
         host = positions.on_the_host(arguments, state) if fallback is None or fuses_loss else {}
     if fallback is not None:
         report.append(f"nothing was packed, since {fallback}")
@@ -67,7 +73,7 @@ def _plan_call(model: PreTrainedModel, args: Args, kwargs: Arguments, compiled: 
         plain = lm_head.is_plain(model.get_output_embeddings())
         how = "without logits" if plain else "from their logits alone, since the LM head is no plain linear layer"
         report.append(f"the loss of {work.rows.count:,} labelled positions was made {how}")
-    context.update(ctx)
+    context.update(ctx._replace(planned=fallback is None))
     model.last_call = tuple(report)
     return ((), arguments) if fuses_loss else None
 
@@ -84,8 +90,7 @@ def plan_call(model: PreTrainedModel, args: Args, kwargs: Arguments) -> tuple[Ar
 
 def _config(stack: nn.Module) -> PreTrainedConfig:
     """Of its attentions. A stack need have none itself."""
-    entry = STACK[stack].entry
-    return next(stack.get_submodule(entry.layers).children()).get_submodule(entry.sublayers[0].path).config
+    return stack.get_submodule(str(STACK[stack].attention)).config
 
 
 def _keep_our_attention(config: PreTrainedConfig) -> None:
@@ -103,12 +108,12 @@ def begin_stack(stack: nn.Module, args: Args, kwargs: Arguments) -> tuple[Args, 
     """Makes what the layers share, such as the prefixes, and hands the context down."""
     state, steps, ctx, arguments = STATE[stack], STACK[stack], current(), by_name(stack, args, kwargs)
     checkpointing.prepare_replay(stack)
-    if steps.needs_attention:
+    if steps.needs_attention and steps.attention:
         _keep_our_attention(_config(stack))
     if torch.is_grad_enabled() and not (ctx.verified or torch.compiler.is_compiling()):
         layers = stack.get_submodule(steps.entry.layers)
         ctx = ctx._replace(verified=survey.survey_layers(stack, [layers], ctx.adapter).verified)
-    if state.registry.records and state.attention not in TAKE_A_MASK:
+    if state.registry.records and steps.attention and state.attention not in TAKE_A_MASK:
         if hf_compat.attention_name(_config(stack)) == attention.ANY_OTHER:
             ctx = ctx._replace(flattened=sequences.flattened_offsets(arguments))
         if ctx.flattened is not None and steps.causal and arguments.get("attention_mask") is None and len(args) < 2:
@@ -118,7 +123,7 @@ def begin_stack(stack: nn.Module, args: Args, kwargs: Arguments) -> tuple[Args, 
         ctx = step(stack, ctx, arguments)
     context.update(ctx)
     wanted = ctx.verified or ctx.unpadding or ctx.prefixes or state.registry.records  # a user's layer may refuse it
-    return args, kwargs | {KEYWORD: ctx} if wanted else kwargs
+    return args, kwargs | {KEYWORD: ctx} if wanted and steps.hands_keywords else kwargs
 
 
 def begin_layer(layer: nn.Module, args: Args, kwargs: Arguments) -> tuple[Args, Arguments] | None:
@@ -127,7 +132,7 @@ def begin_layer(layer: nn.Module, args: Args, kwargs: Arguments) -> tuple[Args, 
     if torch.compiler.is_compiling() and in_its_pass and not LAYER[layer].needs_call:
         return None  # a graph may not change outside state under checkpointing
     context.enter(layer, ctx)
-    if ctx.unpadding is not None and ctx.stack is not None:
+    if ctx.unpadding is not None and ctx.stack is not None and not ctx.unpadding.by_module:
         packed = unpadding.pack_layer(layer, changed := list(args), kwargs, ctx.unpadding, ctx.stack)
         args, ctx = tuple(changed), ctx if packed is ctx.packed else ctx._replace(packed=packed)
         kwargs[KEYWORD] = ctx
@@ -147,11 +152,19 @@ def begin_attention(module: nn.Module, args: Args, kwargs: Arguments) -> tuple[A
 
 def end_call(model: PreTrainedModel, args: Args, output: object) -> object:
     ctx = current()
+    if not (ctx.planned or torch.compiler.is_compiling()) and (base := planning_base(model)) is not None:
+        model.last_call = base.last_call + model.last_call[1:]
     if ctx.head is not None and ctx.head.loss is not None:
         return _with_loss_eagerly(ctx.head, output)
     if ctx.unpadding is not None and ctx.unpadding.output is not None:
         unpadding.guard_logits(ctx.unpadding.output, STATE[model], output)
     return None
+
+
+def planning_base(model: PreTrainedModel) -> PreTrainedModel | None:
+    """Under `unpad="always"` the base model plans a call for which the whole model's head is not known."""
+    base = model.base_model if STATE[model].options.unpad == "always" else model
+    return base if base is not model and survey.STACKS.get(base) else None
 
 
 def entries(spec: ModelSpec) -> list[nn.Module]:
@@ -161,21 +174,36 @@ def entries(spec: ModelSpec) -> list[nn.Module]:
 
 def patch_entries(spec: ModelSpec, state: ModelState) -> None:
     """The plans, and the hooks that come before any method's."""
+    state.family, base = spec.family, spec.model.base_model
     for module in entries(spec):
         STATE[module] = state
         pre_hook(module, begin_call, with_kwargs=True)
     for index, stack in enumerate(spec.stacks):
-        STACK[stack.module] = StackPlan(index, replace(stack.entry, path=spec.paths[stack.module]), stack.is_causal)
+        entry, inside = replace(stack.entry, path=spec.paths[stack.module]), base_modules(stack.module)
+        first = next((torch_compat.plain_key(inside[place.module]) for place in stack.at_interface), None)
+        keywords = not isinstance(entry, FoundStack) or entry.hands_keywords
+        STACK[stack.module] = StackPlan(index, entry, stack.is_causal, first, keywords, spec.model is not base)
         for place in stack.attentions:
             ATTENTION[place.module] = place.sublayer.kind, place.position
-            if place.sublayer.kind == "self":
-                names = parameters_of(type(place.layer))
+            if spec.is_discovered:
+                HEADS[place.module] = place.heads
+        own = {place.position: place.sublayer for place in stack.attentions if place.sublayer.kind == "self"}
+        for position, layer in enumerate(stack.layers):
+            if position in own or spec.is_discovered:
+                names = parameters_of(type(layer))
                 encoder_states = names.index("encoder_hidden_states") if "encoder_hidden_states" in names else None
-                LAYER[place.layer] = LayerPlan(state, place.position, place.sublayer, encoder_states)
-                SNAPSHOTS[place.layer] = Snapshots()
-    survey.STACKS[spec.model] = tuple(STACK[stack.module] for stack in spec.stacks)
-    set_attributes(spec.model, last_call=())
-    pre_hook(spec.model, plan_call, with_kwargs=True)
+                LAYER[layer] = LayerPlan(state, position, own.get(position), encoder_states)
+                SNAPSHOTS[layer] = Snapshots()
+    plans = tuple(STACK[stack.module] for stack in spec.stacks)
+    _plan_calls_of(spec.model, plans)
+    if state.options.unpad == "always" and base is not spec.model:
+        _plan_calls_of(base, plans)
+
+
+def _plan_calls_of(model: PreTrainedModel, plans: tuple[StackPlan, ...]) -> None:
+    survey.STACKS[model] = plans
+    set_attributes(model, last_call=())
+    pre_hook(model, plan_call, with_kwargs=True)
 
 
 def patch_stacks(spec: ModelSpec) -> None:
@@ -188,8 +216,9 @@ def patch_stacks(spec: ModelSpec) -> None:
             pre_hook(layer, begin_layer, with_kwargs=True)
             post_hook(layer, unpadding.pad_layer, prepend=True)
             post_hook(layer, context.leave, always_call=True)
-        for module in dict.fromkeys(place.module for place in stack.attentions):
+        for module in dict.fromkeys(place.module for place in stack.at_interface):
             pre_hook(module, begin_attention, with_kwargs=True)
+    by_module.patch(spec)
     if (matrix := spec.model.get_output_embeddings()) is not None:
         lm_head.patch(matrix, STATE[spec.model])
     post_hook(spec.model, end_call, prepend=True)
@@ -197,32 +226,46 @@ def patch_stacks(spec: ModelSpec) -> None:
         post_hook(module, context.leave, always_call=True)
 
 
-def _stub(model: PreTrainedModel, head: Head | None) -> PreTrainedModel:
-    memo, config, name = {}, model.config, "eager" if head is None else attention.FUSED["eager"]
+def _stub(model: PreTrainedModel, family: Family, head: Head | None) -> PreTrainedModel:
+    memo, config, discovered = {}, model.config, isinstance(family, FoundFamily)
     if (matrix := model.get_output_embeddings()) is not None:  # with logits so large that a soft cap shows
-        memo[id(matrix)] = probe.StubLinear(config.vocab_size, config.hidden_size, gain=16)
-    stub = probe.stub_copy(model, memo)
+        linear = next((part for part in matrix.modules() if isinstance(part, probe.LINEARS)), None)
+        if not discovered or (linear is not None and not probe.has_own_code(linear)):
+            shape = probe.shape_of(linear) if discovered else (config.vocab_size, config.hidden_size)
+            memo[id(matrix)] = probe.StubLinear(*shape, gain=16)
+    stub, state = probe.stub_copy(model, memo), ModelState()
+    STATE[stub], state.family = state, family
+    spec = ModelSpec(stub)
+    ours = [id(place.module.config) for stack in spec.stacks for place in stack.at_interface if head is not None]
     for own in configs.holders(stub).values():
-        own.output_attentions = own.output_hidden_states = False
-        hf_compat.set_attention_name(own, name)
+        name = probe.implementation(own) if discovered else "eager"
+        replaced = id(own) in ours or (head is not None and not discovered)
+        hf_compat.set_attention_name(own, attention.FUSED[name] if replaced else name)
     if head is not None:
-        state, spec = ModelState(), ModelSpec(stub)
-        state.head, state.options = (None, head), replace(state.options, fused_loss=head.fused_loss)
+        state.heads[stub is stub.base_model] = None, head
+        state.options = replace(state.options, fused_loss=head.fused_loss)
         patch_entries(spec, state)
         patch_stacks(spec)
     return stub
 
 
 def probe_head(model: PreTrainedModel) -> Head:
-    if not user_code.is_library_code(type(model)):
+    family, state = ModelSpec(model).family, STATE.get(model)
+    if not user_code.is_library_code(type(model), getattr(family, "home", None)):
         return Head(f"{type(model).__name__} has a forward of its own")
-    discover = functools.partial(heads.discover, functools.partial(_stub, model))
+
+    def discover() -> Head:
+        with probe.StubOps() if isinstance(family, FoundFamily) else contextlib.nullcontext():
+            always = state is not None and state.options.unpad == "always"
+            return heads.discover(functools.partial(_stub, model, family), always)
+
     return probe.attempt(discover, lambda error: Head(f"a probe of it failed with {error!r}")) or Head()
 
 
 def verified_head(model: PreTrainedModel, key: int | None = None) -> Head:
     """The probe runs at the first call that could use its verdict, and again once a module has been replaced."""
-    state, key = STATE[model], key or survey.survey(model).key
-    if state.head is None or not (state.head[0] in (None, key) or torch_compat.is_replica(model)):
-        state.head = key, probe_head(model)
-    return state.head[1]
+    state, is_base = STATE[model], model is model.base_model
+    key, known = hash((key or survey.survey(model).key, state.options.unpad == "always")), state.heads.get(is_base)
+    if known is None or not (known[0] in (None, key) or torch_compat.is_replica(model)):
+        known = state.heads[is_base] = key, probe_head(model)
+    return known[1]

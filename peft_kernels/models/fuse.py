@@ -10,7 +10,7 @@ from peft_kernels.backends.choice import FallbackWarning
 from peft_kernels.models import runtime
 from peft_kernels.models.adapters.registry import base_modules
 from peft_kernels.models.patch import checkpointing, patch_set, torch_compat
-from peft_kernels.models.patch.state import STACK, STATE, ModelState, locked
+from peft_kernels.models.patch.state import STACK, STATE, ModelState, Unpad, locked
 from peft_kernels.models.peft_compat import check_module, lora, peft_models, prefix
 from peft_kernels.models.spec.model_spec import find_specs
 
@@ -23,7 +23,7 @@ def _calls_checkpointed_layers(module: nn.Module) -> bool:
 
 
 def fuse(
-    model: Model, *, unpad: bool | None = None, fused_loss: bool | None = None, label_smoothing: float | None = None
+    model: Model, *, unpad: Unpad | None = None, fused_loss: bool | None = None, label_smoothing: float | None = None
 ) -> Model:
     """Swap fused layers into a peft model or a plain transformers model, in place, and return it.
 
@@ -33,29 +33,31 @@ def fuse(
 
     Args:
         unpad: False keeps the padding in the layers. With it, padded positions of the outputs hold zeros.
+            "always" promises that no padded position is read, and takes the padding out under any head, or none.
         fused_loss: a language model's training steps make their loss without logits, and return none.
         label_smoothing: for that loss.
     """
     check_module(model)
     options = runtime.options_for(model, unpad=unpad, fused_loss=fused_loss, label_smoothing=label_smoothing)
     for spec in (specs := find_specs(model)):
-        for place in (p for stack in spec.stacks for p in stack.attentions if not hasattr(p.module, "config")):
+        for place in (p for stack in spec.stacks for p in stack.at_interface if not hasattr(p.module, "config")):
             family, path = spec.model.config.model_type, place.sublayer.path
             raise ValueError(f"the family {family!r} names {path!r}, which is no attention module")
-        if not spec.stacks:
+        if not (spec.stacks or spec.undiscovered):
             warnings.warn(f"attention is not fused: {spec.mismatch}", FallbackWarning, stacklevel=2)
-    known = [spec.model for spec in specs if spec.stacks]
+    known = {spec.model: spec.family for spec in specs if spec.stacks}
     inside = {module for part in known for module in base_modules(part)}
     rest = [module for module in base_modules(model) if module not in inside]
     if not known and not any(map(lora.can_fuse, rest)):
-        message = f"{type(model).__name__} has no LoRA layer and is of no known family, so nothing was fused"
+        reason = next((spec.mismatch for spec in specs), "it holds no transformers model")
+        message = f"{type(model).__name__} has no LoRA layer, and {reason}, so nothing was fused"
         warnings.warn(message, FallbackWarning, stacklevel=2)
         return model
 
-    for part in known:
+    for part, family in known.items():
         with locked(part):
             state = STATE.get(part) or ModelState()
-            state.options, state.fused = options, True
+            state.options, state.fused, state.family = options, True, family
             runtime.install(part, state)
     patch_set.undo(rest)
     lora.fuse_layers(rest)
@@ -63,7 +65,7 @@ def fuse(
         patch_set.pre_hook(module, checkpointing.prepare_replay)
         patch_set.patches(module).cleanups.append(checkpointing.remove_replay)
     for tuned in filter(prefix.has_prefix, peft_models(model)):
-        if any(STACK.get(module) and not STATE[module].registry.records for module in base_modules(tuned)):
+        if any(STACK.get(module) and prefix.can_share(module) for module in base_modules(tuned)):
             patch_set.override(tuned, "get_prompt", prefix.shared_prompt)
             patch_set.override(tuned, torch_compat.REPLICATE, runtime.replicate)
     runtime.warn_of_idle_options(model, options)

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
 
 from peft_kernels.backends import choice
 from peft_kernels.models.adapters.registry import base_modules, containers, served
@@ -14,8 +13,7 @@ from peft_kernels.models.layers import attention
 from peft_kernels.models.patch import dispatch, hf_compat, torch_compat
 from peft_kernels.models.patch.state import STACK, STATE, records
 from peft_kernels.models.peft_compat import lora, peft_layers, peft_models
-from peft_kernels.models.spec.families import FAMILIES
-from peft_kernels.models.spec.model_spec import ModelSpec, find_specs
+from peft_kernels.models.spec.model_spec import ModelSpec, Place, find_specs
 from peft_kernels.models.spec.probe import shape_of
 from peft_kernels.nn import Adapter, HeadAdapter, HyperGate, LoRAUpdate, PrefixNetwork
 from peft_kernels.ops.arguments import product_dtype
@@ -24,7 +22,7 @@ from peft_kernels.ops.low_rank.api import kernel_limit as rank_limit
 from peft_kernels.ops.prefix_attention.api import kernel_limit as head_size_limit
 
 Row = tuple[nn.Module, str, str, str | None]  # a `Layer`, with its module for its path
-NOT_FUSED, _NO_PREFIX = "not fused; call pk.fuse(model)", "the model is not fused, or of no known family"
+NOT_FUSED, _NO_PREFIX = "not fused; call pk.fuse(model)", "the model is not fused, or of no built-in family"
 
 
 @dataclass(frozen=True)
@@ -54,6 +52,13 @@ def _backend(layer: nn.Module, limit: str | None, own: str = "reference") -> tup
     return chosen.backend, "asked for by name" if chosen.backend == "reference" else None
 
 
+def _of_own_code(spec: ModelSpec, place: Place) -> tuple[str, str]:
+    original = attention.original_of(getattr(place.module, "config", spec.model.config))
+    if place.heads.interface:
+        return original, "in a probe, its own attention function was no plain softmax"
+    return original, "its code does not leave the attention to transformers' AttentionInterface"
+
+
 def _of_adapter(spec: ModelSpec) -> Iterator[Row]:
     name, prefixes = spec.model.adapter_record.name, dict[object, str]()
     for host, path, named in (found for found in containers(spec.model) if name in found[2]):
@@ -70,21 +75,27 @@ def _of_adapter(spec: ModelSpec) -> Iterator[Row]:
     for stack in spec.stacks:
         for place in stack.attentions:
             method = prefixes.get((stack.module, place.sublayer.kind, place.position), "attention")
+            if not place.heads.plain:
+                yield place.module, method, *_of_own_code(spec, place)
+                continue
             own, needed = hf_compat.attention_name(place.module.config), STACK[stack.module].needs_attention
             if own in attention.NAMES or (needed and own in attention.FUSED):
-                limit = head_size_limit(spec.kv_shape(place.module)[1])
+                limit = head_size_limit(spec.kv_shape(place)[1])
                 yield place.module, method, *_backend(place.module, limit, "sdpa")
             else:
                 yield place.module, method, "none" if needed else own, f"the attention implementation is {own!r}"
 
 
-def _of_attention(module: Any, fallback: str | None) -> tuple[str, str | None]:
-    config, original = module.config, attention.original_of(module.config)
+def _of_attention(spec: ModelSpec, place: Place, fallback: str | None) -> tuple[str, str | None]:
+    if not place.heads.plain:
+        return _of_own_code(spec, place)
+    config, original = (module := place.module).config, attention.original_of(place.module.config)
     if hf_compat.attention_name(config) not in attention.NAMES:
         return original, fallback or NOT_FUSED
     if original == "sdpa" and getattr(module, "attn_logit_softcapping", None):
         return original, "sdpa has no soft cap; load the model with attn_implementation='eager' to apply it"
-    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    size = place.heads.shape[1] if place.heads.shape else getattr(config, "head_dim", None)
+    size = size or config.hidden_size // config.num_attention_heads
     backend, reason = _backend(module, head_size_limit(size), original)
     on_gpu = backend == "triton" and choice.requested_backend() == "auto"
     return (original, attention.SDPA_ON_GPU) if on_gpu else (backend, reason)
@@ -112,16 +123,16 @@ def _of_fusing(model: nn.Module, specs: list[ModelSpec], modules: list[nn.Module
     prefix = next((f"prefix l={c.num_virtual_tokens}" for c in configs if c.peft_type == "PREFIX_TUNING"), None)
     for spec in (spec for spec in specs if not records(spec.model)):
         for stack in spec.stacks:  # peft gives an encoder-decoder no encoder prefix
-            fallback = attention.fallback_reason(stack.attentions[0].module)
+            first = [attention.fallback_reason(place.module, spec.is_discovered) for place in stack.at_interface[:1]]
             for place in stack.attentions:
                 has_prefix = stack is spec.stacks[-1] and place.sublayer.kind == "self" and STACK.get(stack.module)
-                yield place.module, (has_prefix and prefix) or "attention", *_of_attention(place.module, fallback)
+                yield (
+                    place.module,
+                    (has_prefix and prefix) or "attention",
+                    *_of_attention(spec, place, *first or [None]),
+                )
         if not spec.stacks:
             yield spec.model, "attention", str(hf_compat.attention_name(spec.model.config)), spec.mismatch
-    for part in (m for m in modules if isinstance(m, PreTrainedModel) and m.config.model_type not in FAMILIES):
-        if sum(isinstance(module, PreTrainedModel) for module in base_modules(part)) == 1:
-            reason = f"the family {part.config.model_type!r} is unknown; see pk.register_family"
-            yield part, "attention", str(hf_compat.attention_name(part.config)), reason
 
 
 def layers(model: nn.Module) -> list[Layer]:

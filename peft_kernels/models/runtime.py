@@ -50,7 +50,8 @@ def _call(module: nn.Module, /, *args: object, **kwargs: object) -> object:
     call = partial(getattr(type(module), torch_compat.CALL), module, *args, **kwargs)
     if torch.compiler.is_compiling() or (state := STATE.get(module)) is None:
         return call()
-    if STACKS.get(module) and not STACK.get(module):  # a pre-hook of the user's may change the masks and labels
+    # A pre-hook of the user's may change the masks and labels. A stack's and a prompt's need the plan.
+    if STACKS.get(module) and not STACK.get(module) and "prompt" not in torch_compat.children(module):
         torch_compat.run_last(module, forward.plan_call)
     return state.lock.read(partial(context.run, context.current(), call))
 
@@ -107,18 +108,21 @@ def _original_attention(config: PreTrainedConfig, state: ModelState) -> str | No
 
 
 def _switch_attention(spec: ModelSpec, state: ModelState) -> None:
-    modules = [place.module for stack in spec.stacks for place in stack.attentions]
-    own = modules[0].config
+    if not (modules := [place.module for stack in spec.stacks for place in stack.at_interface]):
+        return
+    own, types = modules[0].config, {module.config.model_type for module in modules}
     state.attention = _original_attention(own, state) or hf_compat.attention_name(own)
     name = attention.FUSED.get(state.attention, attention.ANY_OTHER)
     if state.registry.records:
         grid = state.registry.records[state.registry.active].grid
         needed = grid is not None or any(stack.needs_attention for stack in STACKS[spec.model])
-        replaces = attention.adapt_replaces(state.attention, modules[0], needed)
+        unprobed = spec.is_discovered and state.attention not in attention.FUSED
+        replaces = attention.adapt_replaces(state.attention, modules[0], needed) and (needed or not unprobed)
     else:
-        replaces = not any(map(attention.fallback_reason, {type(module): module for module in modules}.values()))
+        kinds = {type(module): module for module in modules}.values()
+        replaces = not any(attention.fallback_reason(module, spec.is_discovered) for module in kinds)
     name = name if replaces else state.attention
-    configs.switch_attention(spec.model, lambda config: name if config.model_type == own.model_type else None)
+    configs.switch_attention(spec.model, lambda config: name if config.model_type in types else None)
 
 
 def install(model: PreTrainedModel, state: ModelState) -> None:
@@ -144,7 +148,7 @@ def install(model: PreTrainedModel, state: ModelState) -> None:
         peft_lora.fuse_layers(spec.paths)
     for place in (place for stack in spec.stacks for place in stack.places):
         lora.share_input(place)
-    blocks.fuse_blocks(peft_lora.outside_layers(model.base_model))
+    blocks.fuse_blocks(peft_lora.outside_layers(model.base_model), state.home)
     for module in spec.paths:
         linear.fuse_layer(module)
     forward.patch_stacks(spec)

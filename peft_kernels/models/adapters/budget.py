@@ -33,9 +33,11 @@ def for_budget(model: nn.Module, budget: str | int, *, prefix_hidden: int | None
     spec = ModelSpec.for_adapting(model)
     head = {parameter for module in spec.task_head for parameter in module.parameters(recurse=False)}
     base = sum(parameter.numel() for parameter in set(base_parameters(model).values()) - head)
-    total, width = _parameters(budget, base), spec.model.config.hidden_size
-    shapes = [spec.kv_shape(place.module) for place in spec.places if place.sublayer.kind != "ffn"]
+    total, width = _parameters(budget, base), spec.width()
+    shapes = [spec.kv_shape(place) for place in spec.places if place.sublayer.kind != "ffn"]
     per_position, ffns = sum(2 * heads * size for heads, size in shapes), len(spec.places) - len(shapes)
+    if not (shapes and ffns):
+        raise ValueError(f"a budget is shared between attentions and FFNs, and {type(model).__name__} lacks one kind")
     if total < per_position:
         raise ValueError(
             f"a budget of {budget} is {total:,} parameters, and the shortest prefix takes {per_position:,}"

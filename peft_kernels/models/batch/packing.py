@@ -158,9 +158,10 @@ class Unpadding(NamedTuple):
     hidden_states: bool  # whether they are returned, so that each layer's result gets its shape back
     firsts: Packing | None = None  # of the first tokens, where the call's mask told their number
     in_place: tuple[int, ...] = ()  # stacks with too little padding to pack; it is set to zero in their results alone
+    by_module: bool = False  # whether the layers keep their shape, and only their token-wise modules run packed
 
     def of_layers(self, stack: int) -> Packing | None:
-        return None if stack in self.in_place else self.packings[stack]
+        return None if self.by_module or stack in self.in_place else self.packings[stack]
 
     @property
     def output(self) -> Packing | None:

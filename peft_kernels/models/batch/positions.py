@@ -63,15 +63,21 @@ def _real(host: Host, arguments: Arguments, side: str = "") -> Needed:
     return Needed(mask.bool())
 
 
+def _pad_token(model: PreTrainedModel) -> int | None:
+    return getattr(model.config.get_text_config(), "pad_token_id", None)
+
+
 def _unless_read(needed: Needed, model: PreTrainedModel, head: Head, host: Host, predicts: bool = False) -> Needed:
     """`predicts`: a loss of the caller's, such as a Trainer's with smoothing, may read the position before a token."""
     if (real := needed.kept) is None:
         return needed
+    if not head.any_side and (real[:, 1:] > real[:, :-1]).any():
+        return Needed(None, "in a probe, padding before a token changed the model's results")
     read, columns = torch.zeros_like(real), torch.arange(real.shape[1], device="cpu")
     if head.pooled == "first":
         read[:, 0] = True
     elif head.pooled == "last":
-        ids, pad = host.get("input_ids"), model.config.pad_token_id
+        ids, pad = host.get("input_ids"), _pad_token(model)
         last = real.shape[1] - 1 if ids is None or pad is None else (columns * (ids != pad)).argmax(1, keepdim=True)
         read |= columns == last
     if head.token_wise and "labels" in host and host["labels"].shape != real.shape:
@@ -92,8 +98,8 @@ def _of_decoder(model: PreTrainedModel, head: Head, causal: bool, arguments: Arg
     if arguments.get("decoder_position_ids") is not None:
         return Needed(None, "decoder_position_ids may pack several sequences into a row")
     real = labels != IGNORED
-    if ids is not None and model.config.pad_token_id is not None:
-        real |= ids != model.config.pad_token_id
+    if ids is not None and (pad := _pad_token(model)) is not None:
+        real |= ids != pad
     real[:, :1] = True
     return Needed(real.flip(1).cumsum(1).flip(1) > 0)
 
@@ -105,6 +111,7 @@ def needed(
     first = _real(host, arguments) if stacks[0].entry.masked else Needed(None, "it takes no mask")
     if len(stacks) == 1:
         return [_unless_read(first, model, head, host, head.shifts or (causal and model.can_generate()))]
+    first = _unless_read(first, model, Head(any_side=head.any_side), host)
     if head.pooled:
         return [first, Needed(None, "the head looks for the end of the text in it")]
     return [first, _of_decoder(model, head, causal, arguments, host)]

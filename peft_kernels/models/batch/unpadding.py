@@ -14,7 +14,7 @@ from peft_kernels.models.patch import hf_compat
 from peft_kernels.models.patch.context import current
 from peft_kernels.models.patch.dispatch import execution_device
 from peft_kernels.models.patch.hf_compat import Arguments
-from peft_kernels.models.patch.state import LAYER, STACK, ModelState
+from peft_kernels.models.patch.state import LAYER, STACK, STATE, ModelState
 
 Packed = dict[str, PackedAttention]  # by kind of attention
 
@@ -32,6 +32,7 @@ def map_states(output: Any, change: Callable[[Tensor], Tensor]) -> Any:
 def _first_tokens(layer: nn.Module, states: Tensor, keys: Packing, own: Unpadding) -> tuple[Tensor, PackedAttention]:
     """The layer is called with those rows alone, so the keys and values of all rows are made here."""
     sublayer, snapshot = LAYER[layer].attention, current().snapshots.get(layer)
+    assert sublayer is not None
     if execution_device not in (memo := snapshot.memo if snapshot else {}):
         memo[execution_device] = execution_device(layer)
     states = states.to(memo[execution_device] or states.device)
@@ -91,7 +92,35 @@ def pad_stack(stack: nn.Module, args: object, output: object) -> object:
     restored = functools.cache(functools.partial(_restored, packing))
     if collected := hf_compat.collected().get("hidden_states"):  # by a model around the stack
         collected[:] = [None if states is None else restored(states) for states in collected]
-    return map_states(output, restored)
+    if STATE[stack].home is None:
+        return map_states(output, restored)
+    if collected := hf_compat.collected().get("router_logits"):
+        collected[:] = [_restored_like(packing, restored, logits) for logits in collected]
+    return _restore_outputs(packing, restored, output)
+
+
+def _restored_like(packing: Packing, restored: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Hidden states, and a router's logits, from which the model makes that one's loss by the mask."""
+    if isinstance(value, tuple):
+        return tuple(_restored_like(packing, restored, item) for item in value)
+    if isinstance(value, Tensor) and value.dim() == 2 and len(value) == packing.rows:
+        return packing.pad(value[None]).flatten(0, 1)
+    fits = isinstance(value, Tensor) and value.dim() == 3 and value.shape[:2] in (packing.shape, (1, packing.rows))
+    return restored(value) if fits else value
+
+
+def _restore_outputs(packing: Packing, restored: Callable[[Tensor], Tensor], output: Any) -> Any:
+    """Of a discovered stack, which may return much else, such as a recurrent state."""
+
+    def restore(value: Any) -> Any:
+        pooled = isinstance(value, Tensor) and value.dim() == 2
+        return value if pooled else _restored_like(packing, restored, value)
+
+    if not isinstance(output, dict):
+        return tuple(map(restore, output)) if isinstance(output, tuple) else restore(output)
+    for name in [name for name in output if name in ("last_hidden_state", "hidden_states", "router_logits")]:
+        output[name] = restore(output[name])
+    return output
 
 
 def guard_logits(packing: Packing, state: ModelState, output: Any) -> None:

@@ -26,6 +26,7 @@ from peft_kernels.models.patch.snapshot import Signature, snapshot_of
 from peft_kernels.models.patch.state import LAYER
 from peft_kernels.models.spec import user_code
 from peft_kernels.models.spec.families import SubLayer
+from peft_kernels.models.spec.found import heads_of
 from peft_kernels.models.spec.model_spec import ModelSpec, parameters_of
 from peft_kernels.ops import registration
 from peft_kernels.ops.arguments import autocast_dtype
@@ -43,7 +44,7 @@ _NOT_PASSED_ON = CONSUMED | set(hf_compat.CACHE_NAMES)
 
 class Description(NamedTuple):
     sublayers: tuple[SubLayer, SubLayer]
-    head_size: str
+    head_size: str | int  # the attribute that holds it, or what discovery found
     names: tuple[str, ...]  # of its arguments
     # One list for a stack: each layer's first norm as it last ran, with its module's parameters.
     first_norms: list[tuple[Norm, dict[str, Any]] | None]
@@ -203,10 +204,12 @@ class FusedLayer(Fused):
 def fuse_layers(spec: ModelSpec) -> None:
     for stack in spec.stacks:
         shared: Any = [None] * (len(stack.layers) + 1), {}
-        sublayers = sublayers_of(stack.entry) if spec.family.adaptable else None
-        for layer in dict.fromkeys(stack.layers) if sublayers else ():
-            if LAYER.get(layer) is not None and user_code.is_library_code(kind := original_class(layer)):
-                DESCRIPTION[layer] = Description(sublayers, spec.family.head_size, parameters_of(kind), *shared)  # type: ignore[arg-type]
+        described = [own.sublayers for own in stack.layouts] or [stack.entry.sublayers] * len(stack.layers)
+        for layer, own in dict(zip(stack.layers, described, strict=False)).items() if spec.family.adaptable else ():
+            sublayers, kind = sublayers_of(own), original_class(layer)
+            if sublayers and LAYER.get(layer) is not None and user_code.is_library_code(kind):
+                size = shape[1] if (shape := heads_of(sublayers[0]).shape) else spec.family.head_size
+                DESCRIPTION[layer] = Description(sublayers, size, parameters_of(kind), *shared)
                 patch_set.swap(layer, FusedLayer)
 
 

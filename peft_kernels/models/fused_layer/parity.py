@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface
 
 from peft_kernels.models.adapters.registry import base_modules
@@ -58,16 +57,6 @@ class _Cache:
         return k + layer + 1, -v
 
 
-class _NothingUnseen(TorchFunctionMode):
-    """Values would show neither a dropout nor a limit that they do not reach."""
-
-    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
-        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
-        if name.startswith(("clamp", "clip")) or ("dropout" in name and kwargs.get("p") and kwargs.get("training")):
-            raise ValueError(f"it calls {name}")
-        return function(*args, **kwargs)
-
-
 def _heads(parts: Parts, x: Tensor, size: int, cos: Tensor, sin: Tensor) -> list[Tensor]:
     x = parts.attention_norm(x) if parts.pre_norm else x
     heads = [linear(x).unflatten(-1, (-1, size)) for linear in parts.qkv]
@@ -110,7 +99,7 @@ def _run(layer: nn.Module, attention: SubLayer, ffn: SubLayer, size: int, width:
     given: Arguments = {"attention_mask": (mask := torch.zeros(1)), "position_ids": far, _SEEN: seen}
     given |= {"position_embeddings": (cos, sin)} if parts.pre_norm else {}
     given |= {name: cache for name in hf_compat.CACHE_NAMES if name in names and index is not None}
-    with _NothingUnseen():
+    with probe.NothingUnseen():
         result = stub(x, **given)
     [(*theirs, their_mask, options)] = seen
     q, k, v = _heads(parts, x, size, cos, sin)

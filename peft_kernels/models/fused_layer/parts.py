@@ -1,10 +1,12 @@
 """The modules of a layer that is built like Llama's or BERT's, by what they do."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from peft_kernels.models.spec.families import Stack, SubLayer
+from peft_kernels.models.spec.families import SubLayer
+from peft_kernels.models.spec.found import heads_of
 from peft_kernels.models.spec.model_spec import find_module
 
 
@@ -24,12 +26,12 @@ class Parts(NamedTuple):
     adapter_host: nn.Module  # of an adapter beside the FFN
 
 
-def sublayers_of(entry: Stack) -> tuple[SubLayer, SubLayer] | None:
+def sublayers_of(sublayers: Sequence[SubLayer]) -> tuple[SubLayer, SubLayer] | None:
     """The attention and the FFN, where the family's description has all that `parts_of` needs."""
-    attention, ffn, *others = *(sublayer for sublayer in entry.sublayers if sublayer.kind != "cross"), None
-    if attention is None or ffn is None or len(others) > 1 or (attention.kind, ffn.kind) != ("self", "ffn"):
+    attention, ffn, *others = *(sublayer for sublayer in sublayers if sublayer.kind != "cross"), None, None
+    if attention is None or ffn is None or len(others) > 2 or (attention.kind, ffn.kind) != ("self", "ffn"):
         return None
-    named = len(attention.inputs) == 3 and len(ffn.inputs) in (1, 2) and ffn.activation
+    named = heads_of(attention).plain and len(attention.inputs) == 3 and len(ffn.inputs) in (1, 2) and ffn.activation
     alike = all(s.output and s.norm and not s.dropout and s.pre_norm == (s.join is None) for s in (attention, ffn))
     return (attention, ffn) if named and alike and attention.pre_norm == ffn.pre_norm else None
 

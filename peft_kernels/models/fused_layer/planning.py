@@ -17,6 +17,7 @@ from peft_kernels.models.fused_layer.reading import Entry, Reader, Unfused, chec
 from peft_kernels.models.layers import blocks
 from peft_kernels.models.layers.dequantise import in_usual_layout
 from peft_kernels.models.patch import torch_compat
+from peft_kernels.models.patch.patch_set import Override
 from peft_kernels.models.patch.snapshot import Snapshot
 from peft_kernels.models.spec import user_code
 from peft_kernels.models.spec.families import SubLayer
@@ -203,11 +204,12 @@ def _is_trusted(block: Block, setting: Setting, width: int, named: bool) -> bool
 
 def _is_replaced_method(module: nn.Module, name: str) -> bool:
     """A `forward` is looked at elsewhere, since accelerate sets one."""
-    return name not in ("forward", "to", "cuda") and inspect.isfunction(getattr(type(module), name, None))
+    ours = type(vars(module)[name]) is Override
+    return not ours and name not in ("forward", "to", "cuda") and inspect.isfunction(getattr(type(module), name, None))
 
 
 def plan_layer(
-    layer: nn.Module, snapshot: Snapshot, sublayers: tuple[SubLayer, SubLayer], head_size: str, adapter: Any,
+    layer: nn.Module, snapshot: Snapshot, sublayers: tuple[SubLayer, SubLayer], head_size: str | int, adapter: Any,
     setting: Setting,
 ) -> Plan:  # fmt: skip
     """Raises `Unfused`."""
@@ -222,7 +224,8 @@ def plan_layer(
         raise Unfused("a part of it is checkpointed on its own")
     if (parts := parts_of(layer, *sublayers)) is None or getattr(layer, "chunk_size_feed_forward", None):
         raise Unfused("it lacks a part that its family names, or chunk_size_feed_forward is set")
-    size, width = operator.attrgetter(head_size)(parts.attention), getattr(parts.qkv[0], "in_features", 0)
+    size = head_size if isinstance(head_size, int) else operator.attrgetter(head_size)(parts.attention)
+    width = getattr(parts.qkv[0], "in_features", 0)
     if not 0 < width <= WIDEST_NORM:
         raise Unfused(f"the kernels take layers up to {WIDEST_NORM} wide")
     first, second = (Reader(adapter, setting.autocast or setting.residual) for _ in range(2))

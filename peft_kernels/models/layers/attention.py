@@ -5,7 +5,6 @@ It is registered with transformers under a name for each implementation that it 
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -14,18 +13,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, masking_utils
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-from transformers.utils import TransformersKwargs
 
 from peft_kernels import ops
 from peft_kernels.backends import choice, trust
 from peft_kernels.models.adapters.registry import chosen
 from peft_kernels.models.batch import packing, sequences
 from peft_kernels.models.batch.packing import PackedAttention
-from peft_kernels.models.layers import masks
+from peft_kernels.models.layers import masks, own_attention
+from peft_kernels.models.layers.own_attention import UNDERSTOOD, behind
 from peft_kernels.models.patch import hf_compat, torch_compat
 from peft_kernels.models.patch.context import KEYWORD, ForwardContext, Prefix, current, plans
 from peft_kernels.models.patch.hf_compat import Arguments
-from peft_kernels.models.patch.state import ATTENTION, HAS_PREFIX
+from peft_kernels.models.patch.state import ATTENTION, HAS_PREFIX, HEADS
 from peft_kernels.models.spec import probe, user_code
 from peft_kernels.ops.arguments import product_dtype
 from peft_kernels.ops.prefix_attention import planned
@@ -36,11 +35,6 @@ ANY_OTHER = "peft_kernels"  # in an adapted model that asked for another impleme
 ORIGINALS = {ours: original for original, ours in FUSED.items()} | {ANY_OTHER: ANY_OTHER}
 NAMES = tuple(ORIGINALS)
 SDPA_ON_GPU = "on a GPU PyTorch's attention is the default: varlen flash attention on packed rows, and else SDPA"
-_UNDERSTOOD = {
-    *("dropout", "scaling", "is_causal", "softcap", "position_bias", "sliding_window"),  # a mask holds the window
-    *("use_cache", "cache_position", "return_dict", "labels", "shift_labels", "ignore_index", "task_ids"),
-    *("token_type_ids", "encoder_hidden_states", "encoder_attention_mask", *TransformersKwargs.__annotations__),
-}
 Result = tuple[Tensor, Tensor | None]  # the output, and the weights
 Heads = tuple[object, ...]  # the shapes of q, k and v, their dtypes, that of their products, and their device
 Plan = planned.Plan | Callable[..., Result]  # our op, or the model's own function
@@ -52,25 +46,17 @@ def original_of(config: PreTrainedConfig) -> str:
     return next((original for original, ours in FUSED.items() if ours == name), name)
 
 
-def _own_function(original: str, module: nn.Module) -> Any:
-    """transformers keeps the eager one beside each model's classes."""
-    if original != "eager":
-        return ALL_ATTENTION_FUNCTIONS["sdpa"]
-    files = (sys.modules.get(owner.__module__) for owner in type(module).__mro__)
-    return next(filter(None, (getattr(file, "eager_attention_forward", None) for file in files)), None)
-
-
-def fallback_reason(module: Any) -> str | None:
-    """Why `fuse` leaves an attention as it is, or None."""
+def fallback_reason(module: Any, probed: bool = False) -> str | None:
+    """Why `fuse` leaves an attention as it is, or None. Discovery has `probed` its function already."""
     if (original := original_of(module.config)) not in FUSED:
         return f"the model asks for {original!r}"
     if module.config.output_attentions:
         return "output_attentions is set, and fused attention never builds the matrix of weights"
     if original == "eager" and getattr(module.config, "reorder_and_upcast_attn", False):
         return "reorder_and_upcast_attn is set"
-    if not user_code.is_from(_own_function(original, module), "transformers."):
+    if not user_code.is_from(hf_compat.attention_function(original, module), "transformers."):
         return "its attention function is not one of transformers'"
-    softmax = _is_softmax(_own_function(original, module), module)
+    softmax = probed or _is_softmax(hf_compat.attention_function(original, module), module)
     return None if softmax else "in a probe, its own attention function was no plain softmax"
 
 
@@ -93,10 +79,11 @@ def adapt_replaces(name: str, module: nn.Module, needed: bool) -> bool:
     return needed and name in ALL_ATTENTION_FUNCTIONS and _is_softmax(ALL_ATTENTION_FUNCTIONS[name], module)
 
 
-def _behind(prefix: Prefix, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
-    dtype = product_dtype(k)  # a CPU's autocast refuses to join tensors in the other half precision
-    pairs = zip(prefix[:2], (k, v), strict=True)
-    return tuple(torch.cat([p.to(t.device, dtype).expand(len(t), -1, -1, -1), t.to(dtype)], dim=2) for p, t in pairs)
+def _is_foreign(module: nn.Module, context: ForwardContext) -> bool:
+    """Whether discovery found its function to be no plain softmax, or did not meet it."""
+    if (heads := HEADS.get(module)) is not None:
+        return not heads.plain
+    return context.state is not None and context.state.home is not None
 
 
 class _Call:
@@ -126,14 +113,16 @@ class _Call:
         if self.window is not None:
             self.causal, self.plain = self.original in masks.TAKE_A_MASK or bool(flag), True
         observed = context.observer is not None and not choice.is_traced()  # ONNX cannot hold the op's empty prefix
+        self.foreign = _is_foreign(module, context)
         self.needed = bool((self.prefix and not self.prefix.masked) or observed or self.original not in FUSED)
-        self.function = _own_function(self.original, module)
+        self.needed = self.needed and not self.foreign
+        self.function = hf_compat.attention_function(self.original, module)
         self.is_stock = user_code.is_from(self.function, "transformers.")
-        self.unknown = [name for name, value in options.items() if value is not None and name not in _UNDERSTOOD]
+        self.unknown = [name for name, value in options.items() if value is not None and name not in UNDERSTOOD]
 
     def prefers_kernel(self, q: Tensor, v: Tensor, varlen: bool = False) -> bool:
         """`varlen`: the op can take packed rows as they are, which the model's own function cannot."""
-        if self.needed or self.unknown or not self.is_stock or q.shape[3] != v.shape[3]:
+        if self.needed or self.foreign or self.unknown or not self.is_stock or q.shape[3] != v.shape[3]:
             return self.needed
         capped = self.original == "sdpa" and self.options.get("softcap") is not None
         small = not (self.options.get("dropout") or (varlen and q.device.type in packing.GPUS)) and choice.too_small(q)
@@ -169,7 +158,7 @@ class _Call:
             raise ValueError(f"the model's attention takes {name}, which an attention with a prefix does not")
         if prefix is not None and prefix.seen is not None:  # before the keys, a mask can hide the shorter ones' ends
             bias = None if bias is None else F.pad(bias, (prefix.seen.shape[1], 0))
-            mask, (k, v), prefix = masks.behind(prefix.seen, mask, k), _behind(prefix, k, v), None
+            mask, (k, v), prefix = masks.behind(prefix.seen, mask, k), behind(prefix, k, v), None
         prefix_k, prefix_v = (None, None) if prefix is None else (t.to(q.device, q.dtype) for t in prefix[:2])
         gated, with_gate = prefix is None or prefix.gated, more.pop("return_gate", False)
         more |= {"mask": mask, "causal": self.causal, "scale": options.get("scaling"), "position_bias": bias}
@@ -218,10 +207,15 @@ class _Call:
         if self.prefix and self.prefix.masked and kernel and masks.shows_all(mask, self.prefix.keys.shape[2]):
             mask = None if mask is None else mask[..., self.prefix.keys.shape[2] :]
         elif self.prefix and self.prefix.masked:
-            (k, v), self.prefix = _behind(self.prefix, k, v), None
+            (k, v), self.prefix = behind(self.prefix, k, v), None
         if not kernel:
             if self.context.observer is not None:
                 self.context.observer(self.module, k, v, self.mask, None)
+            if self.prefix is not None:
+                given = self.prefix, q, k, v, self.mask, self.causal, self.options
+                (k, v, self.mask, self.options), self.plans = own_attention.with_prefix(*given), False
+                out, weights = self.own(q, k, v)
+                return out, None if weights is None else weights[..., self.prefix.keys.shape[-2] :]
             if self.plans:
                 self.plan = functools.partial(_own, self.function, self.mask, self.options.get("softcap"))
             return self.own(q, k, v)
@@ -255,7 +249,7 @@ def _key(
     prefix = context.prefixes.get(place) if place else None
     if prefix is not None and (prefix.masked or prefix.seen is not None or not prefix.gated):
         return None
-    if not _UNDERSTOOD.issuperset(options) and any(options[name] is not None for name in options.keys() - _UNDERSTOOD):
+    if not UNDERSTOOD.issuperset(options) and any(options[name] is not None for name in options.keys() - UNDERSTOOD):
         return None
     if not (mask is None or isinstance(mask, Tensor)) or torch_compat.is_transformed():
         return None
@@ -263,7 +257,7 @@ def _key(
         return None
     rows = place and context.packed and context.packed[place[0]][:2]
     return (
-        name, type(module), context.state, place and place[0], rows, heads, torch.is_grad_enabled(),
+        name, type(module), HEADS.get(module), context.state, place and place[0], rows, heads, torch.is_grad_enabled(),
         None if mask is None else (id(mask), torch_compat.version(mask)), None if prefix is None else prefix.keys.shape,
         getattr(module, "is_causal", True), get("is_causal"), get("dropout"), get("scaling"), get("softcap"),
     )  # fmt: skip
@@ -278,6 +272,8 @@ def plan_for(
     if not (known := plans()) or place is None or context.stack is None or chosen(module, "head_adapter") is not None:
         return None
     if context.packed is not None and context.packed[place[0]][2:] != (None, None):
+        return None
+    if name not in ORIGINALS:
         return None
     plan = known.get((_key(ORIGINALS[name], context, module, heads, mask, options), ()), (None,))[0]
     return (plan, context.prefixes.get(place)) if isinstance(plan, planned.Plan) else None

@@ -19,6 +19,7 @@ from peft_kernels.models.patch.context import current
 from peft_kernels.models.patch.patch_set import Fused, Slot, is_fused, original_class
 from peft_kernels.models.patch.torch_compat import children
 from peft_kernels.models.spec import probe, user_code
+from peft_kernels.models.spec.model_spec import parameters_of
 from peft_kernels.ops import recipes
 from peft_kernels.ops.add_norm.api import kernel_limit
 from peft_kernels.ops.arguments import autocast_dtype
@@ -57,7 +58,11 @@ def _rate(dropout: Any) -> float:
 
 
 class Block(Fused):
-    pass
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """`fused` need not name its arguments as the module does."""
+        if kwargs and isinstance(self, Block):
+            return self.original(*args, **kwargs)
+        return Fused.forward(self, *args, **kwargs)
 
 
 class Dropout(Block):
@@ -162,13 +167,14 @@ def _probe_rms(stub: Any) -> _Rms | None:
 
 def _probe(module: Any) -> tuple[type[Block], object] | None:
     """The mixin whose formula the module computes, with what the mixin has to know."""
-    stub, x = probe.stub_copy(module), torch.linspace(-24, 24, 96, dtype=torch.float64).view(1, 6, 16)
+    stub, x = probe.stub_copy(module).train(), torch.linspace(-24, 24, 96, dtype=torch.float64).view(1, 6, 16)
     for block in (Join, GatedMLP):
         if set(children(stub)) == set(block.__annotations__):
             parts = nn.Softsign(), nn.Tanh(), nn.Softplus(), nn.Mish()  # no two of them commute
             children(stub).update(zip(block.__annotations__, parts, strict=False))
             inputs = (x, x.cos())[: 1 + (block is Join)]
-            return (block, None) if probe.agree(block.formula(stub, *inputs), stub(*inputs)) else None
+            with probe.NothingUnseen():
+                return (block, None) if probe.agree(block.formula(stub, *inputs), stub(*inputs)) else None
     if hasattr(stub, "weight"):
         return (Norm, rms) if (rms := _probe_rms(stub)) and any(rms.follows) else None
     matching = (name for name in ("gelu", "gelu_tanh", "silu") if (ops.activate(x, name) - stub(x)).abs().max() < 1e-6)
@@ -177,6 +183,8 @@ def _probe(module: Any) -> tuple[type[Block], object] | None:
 
 def _may_be_block(module: nn.Module) -> bool:
     names, weight = set(children(module)), getattr(module, "weight", None)
+    if len(parameters_of(original_class(module))) != 1 + names.issuperset(Join.__annotations__):
+        return False  # such as a norm that may be given a gate
     if names:
         return any(names.issuperset(block.__annotations__) for block in (Join, GatedMLP))
     if weight is None:
@@ -184,13 +192,13 @@ def _may_be_block(module: nn.Module) -> bool:
     return not hasattr(module, "bias") and ("eps" in vars(module) or "variance_epsilon" in vars(module))
 
 
-def fuse_blocks(modules: Iterable[Any]) -> None:
+def fuse_blocks(modules: Iterable[Any], home: user_code.Home = None) -> None:
     verdicts: dict[object, tuple[type[Block], Any] | None] = {}
     for module in (module for module in modules if not getattr(module, "inplace", False)):
         kind = original_class(module)
         if kind is nn.Dropout or (kind is nn.LayerNorm and module.weight is not None and module.weight.dim() == 1):
             patch_set.swap(module, Dropout if kind is nn.Dropout else Norm)
-        elif _may_be_block(module) and user_code.is_library_code(kind):
+        elif _may_be_block(module) and user_code.is_library_code(kind, home):
             settings = (v for v in vars(module).values() if isinstance(v, (float, int, str)) or callable(v))
             if (key := (kind, *(getattr(v, "__name__", v) for v in settings))) not in verdicts:
                 verdicts[key] = probe.attempt(partial(_probe, module))

@@ -65,7 +65,7 @@ def build_mask(build: Callable[..., Tensor | None], **call: Any) -> Tensor | Non
     causal, ctx = plain and ends_together, current()
     own = ctx.unpadding
     stack = 0 if own is not None and len(own.packings) == 1 else ctx.stack  # BERT makes its mask before the stack
-    packing = None if own is None or stack is None or not ctx.verified else own.packings[stack]
+    packing = None if own is None or stack is None or own.by_module or not ctx.verified else own.packings[stack]
     in_place = packing is not None and own is not None and stack in own.in_place
     if padding is None or build is not masking_utils.sdpa_mask:
         mask = build(**call)

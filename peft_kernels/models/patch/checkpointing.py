@@ -55,15 +55,21 @@ class Replay:
         return self.checkpoint(replay, *args, *(t for p in own.values() for t in p[:2]), *[_WANTS_GRADIENT] * trains)
 
 
+def _checkpointing(stack: nn.Module) -> list[nn.Module]:
+    """In older code the stack holds the function, and not its layers."""
+    lists = (layers for layers in stack.children() if isinstance(layers, nn.ModuleList))
+    return [stack, *(layer for layers in lists for layer in layers if layer is not None)]
+
+
 def prepare_replay(stack: nn.Module, args: object = ()) -> None:
     """Done at every pass, because enabling checkpointing puts a new function on each layer."""
-    for layer in (layer for layers in stack.children() if isinstance(layers, nn.ModuleList) for layer in layers):
+    for layer in _checkpointing(stack):
         checkpoint = vars(layer).get(CHECKPOINT)
         if checkpoint is not None and not isinstance(checkpoint, Replay):
             setattr(layer, CHECKPOINT, Replay(checkpoint))
 
 
 def remove_replay(stack: nn.Module) -> None:
-    for layer in (layer for layers in stack.children() for layer in layers.children()):
+    for layer in _checkpointing(stack):
         if isinstance(replay := vars(layer).get(CHECKPOINT), Replay):
             setattr(layer, CHECKPOINT, replay.checkpoint)

@@ -43,6 +43,7 @@ class LayerCall:
         self.layer = layer
         self.ffn_input: Tensor | None = None
         self.residual: Tensor | None = None  # what the running sub-layer's result will be added to
+        self.packed: dict[int, tuple[Any, ...]] = {}  # by the id of padded states; see `batch/by_module.py`
 
 
 class SharedInput:
@@ -63,6 +64,7 @@ class ForwardContext(NamedTuple):
     weights: bool = False  # whether the attention's weights are asked for
     observer: Callable[..., None] | None = None  # called with each attention, its keys, values and mask, and λ
     unpadding: "Unpadding | None" = None
+    planned: bool = False  # whether the whole model has decided what is packed
     head: "HeadWork | None" = None
     prompt: dict[int, Prefix] | None = None  # a decoder's, by layer
     columns: Tensor | None = None  # [B, S]: where the input's tokens lie once an encoder's prompt is in

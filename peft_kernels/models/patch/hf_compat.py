@@ -1,12 +1,14 @@
 """The private names of transformers that `models/` relies on. tests/models/test_compat.py tests each."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import ContinuousBatchingManager, PreTrainedConfig
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils import output_capturing
 
 Arguments = dict[str, Any]  # of a model's call, by name
@@ -28,6 +30,18 @@ def set_attention_name(config: PreTrainedConfig, name: str) -> None:
     config._attn_implementation = {"": name}  # a plain name would reach its sub-configurations too
 
 
+def attention_function(name: str, module: nn.Module) -> Any:
+    """transformers keeps the eager one beside each model's classes."""
+    if name != "eager":
+        return ALL_ATTENTION_FUNCTIONS["sdpa"]
+    files = (sys.modules.get(owner.__module__) for owner in type(module).__mro__)
+    return next(filter(None, (getattr(file, "eager_attention_forward", None) for file in files)), None)
+
+
+def run_experts_one_by_one(config: PreTrainedConfig) -> None:
+    config._experts_implementation = {"": "eager"}
+
+
 def restore_when_stopped(manager: ContinuousBatchingManager, attention: str) -> None:
     manager._original_attn_impl = attention
 
@@ -40,7 +54,7 @@ def collected() -> dict[str, list[Tensor | None]]:
 def checkpointed_layer(function: Callable[..., object]) -> nn.Module | None:
     """The layer whose call transformers hands to its checkpointing function."""
     if not isinstance(function, functools.partial):
-        return None
+        return owner if isinstance(owner := getattr(function, "__self__", None), nn.Module) else None
     return function.args[0] if function.args else getattr(function.func, "__self__", None)
 
 

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from torch import Tensor, nn
 
@@ -12,21 +12,27 @@ from peft_kernels.models.patch.context import ForwardContext
 from peft_kernels.models.patch.hf_compat import Arguments
 from peft_kernels.models.patch.lock import ReadWriteLock
 from peft_kernels.models.patch.patch_set import Slot, undo
-from peft_kernels.models.spec.families import Stack, SubLayer
+from peft_kernels.models.spec.families import Family, Stack, SubLayer
+from peft_kernels.models.spec.found import FoundFamily, Heads
 from peft_kernels.ops.arguments import check_flag, check_rate
 
 if TYPE_CHECKING:
     from peft_kernels.models.spec.heads import Head
 
+Unpad = bool | Literal["always"]
+
 
 @dataclass(frozen=True)
 class Options:
-    unpad: bool = True
+    unpad: Unpad = True
     fused_loss: bool = False
     label_smoothing: float = 0.0
 
     def __post_init__(self) -> None:
-        check_flag("unpad", self.unpad)
+        if not isinstance(self.unpad, str):
+            check_flag("unpad", self.unpad)
+        elif self.unpad != "always":
+            raise ValueError(f"unpad is {self.unpad!r}; it must be True, False or 'always'")
         check_flag("fused_loss", self.fused_loss)
         check_rate("label_smoothing", self.label_smoothing)
         if self.label_smoothing and not self.fused_loss:
@@ -34,7 +40,7 @@ class Options:
 
 
 class ModelState:
-    """One for each model of a known family, shared by its base model and its stacks."""
+    """One for each model whose layers are known, shared by its base model and its stacks."""
 
     def __init__(self) -> None:
         self.lock = ReadWriteLock()
@@ -44,8 +50,15 @@ class ModelState:
         self.options, self.registry = Options(), AdapterRegistry()
         self.fused = False  # whether `fuse` was called on it
         self.attention = "sdpa"  # the implementation that it asked for
-        self.head: tuple[int | None, Head] | None = None  # what the probe found, with the key of those modules
+        self.family: Family | None = None  # as it was registered or discovered when the model was patched
+        # What the probe found, with the key of those modules: for the whole model, and under True for its base model.
+        self.heads: dict[bool, tuple[int | None, Head]] = {}
         self.padding_read: Tensor | None = None  # the padding guard's finding on a GPU, until the next call
+
+    @property
+    def home(self) -> tuple[str, ...] | None:
+        """None unless its family was discovered."""
+        return self.family.home if isinstance(self.family, FoundFamily) else None
 
 
 @dataclass
@@ -53,6 +66,9 @@ class StackPlan:
     index: int
     entry: Stack  # with its path from the model
     causal: bool
+    attention: str | None  # the path of one that calls the attention interface, from the stack
+    hands_keywords: bool
+    under_head: bool  # whether its path begins with the base model's name
     # Each adds to the context as a pass begins.
     steps: list[Callable[[nn.Module, ForwardContext, Arguments], ForwardContext]] = field(default_factory=list)
     needs_attention: bool = False  # ours, for a method at its heads
@@ -63,14 +79,14 @@ class StackPlan:
 class LayerPlan:
     state: ModelState
     index: int
-    attention: SubLayer
+    attention: SubLayer | None
     encoder_states: int | None  # their place among its arguments
     needs_call: bool = False  # a `LayerCall`, even under `torch.compile`
 
 
 STATE, STACK = Slot[ModelState]("state", lasting=True), Slot[StackPlan]("stack")
 LAYER, ATTENTION = Slot[LayerPlan]("layer"), Slot[tuple[str, int]]("attention")  # its kind and its layer
-HAS_PREFIX = Slot[bool]("has_prefix")  # on an attention
+HAS_PREFIX, HEADS = Slot[bool]("has_prefix"), Slot[Heads]("heads")  # on an attention
 
 
 def records(model: nn.Module) -> dict[str, Record]:

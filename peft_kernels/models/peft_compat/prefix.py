@@ -17,13 +17,20 @@ from peft_kernels.models.layers.attention import NAMES
 from peft_kernels.models.patch import context, hf_compat
 from peft_kernels.models.patch.context import ForwardContext, Prefix
 from peft_kernels.models.patch.hf_compat import Arguments
-from peft_kernels.models.patch.state import ATTENTION
+from peft_kernels.models.patch.state import ATTENTION, STATE
+from peft_kernels.models.spec.families import BUILT_IN
 from peft_kernels.models.spec.model_spec import parameters_of
 
 
 def has_prefix(model: Any) -> bool:
     """For a `PeftModel`."""
     return any(config.peft_type == "PREFIX_TUNING" for config in model.peft_config.values())
+
+
+def can_share(stack: Any) -> bool:
+    """In a discovered architecture, the cache may hold something other than the attention's keys and values."""
+    kind = getattr(getattr(stack, "config", None), "model_type", None)
+    return not STATE[stack].registry.records and (STATE[stack].home is None or kind in BUILT_IN)
 
 
 def _own_keys(cache: Cache) -> Cache:

@@ -211,11 +211,14 @@ FAMILIES = {  # by `config.model_type`
     "vit": Family((Stack("", "layers", _VIT),), kv_heads="config.num_attention_heads"),
 }
 
+BUILT_IN = dict(FAMILIES)
+
 
 def register_family(model_type: str, family: Family | str) -> None:
-    """Teach `fuse` and `adapt` another architecture, by its `config.model_type`.
+    """Describe an architecture, by its `config.model_type`, in place of what discovery would find.
 
-    Its attention must be a plain softmax, called through transformers' `AttentionInterface`.
+    Its attention must be a plain softmax, called through transformers' `AttentionInterface`. A model that lacks the
+    matrices which the description names is discovered all the same.
 
     Args:
         family: its description, or the name of a known family that is built the same way.

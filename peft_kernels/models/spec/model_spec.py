@@ -1,4 +1,4 @@
-"""`ModelSpec`: a model's stacks, layers and heads, found through its family's entry."""
+"""`ModelSpec`: a model's stacks, layers and heads, found through its family's entry or by discovery."""
 
 import functools
 import inspect
@@ -12,7 +12,11 @@ from transformers import PreTrainedModel
 from peft_kernels.models.adapters.registry import base_modules
 from peft_kernels.models.patch import torch_compat
 from peft_kernels.models.patch.hf_compat import Arguments
-from peft_kernels.models.spec.families import FAMILIES, Stack, SubLayer
+from peft_kernels.models.patch.state import STATE
+from peft_kernels.models.spec import user_code
+from peft_kernels.models.spec.discovery.family import discover
+from peft_kernels.models.spec.families import BUILT_IN, FAMILIES, Family, Stack, SubLayer
+from peft_kernels.models.spec.found import FoundFamily, FoundStack, FoundSubLayer, Heads, Layout, heads_of
 
 _signature = functools.cache(inspect.signature)
 
@@ -54,7 +58,11 @@ class Place(NamedTuple):
 
     @property
     def matrices(self) -> list[nn.Module]:
-        return [self.at(path) for path in (*self.inputs, self.sublayer.output)]
+        return [self.at(path) for path in (*self.inputs, self.sublayer.output) if path is not None]
+
+    @property
+    def heads(self) -> Heads:
+        return heads_of(self.sublayer)
 
 
 class StackSpec(NamedTuple):
@@ -68,7 +76,19 @@ class StackSpec(NamedTuple):
         return [place for place in self.places if place.sublayer.kind != "ffn"]
 
     @property
+    def layouts(self) -> tuple[Layout, ...]:
+        """By layer, where it was discovered."""
+        return self.entry.layouts if isinstance(self.entry, FoundStack) else ()
+
+    @property
+    def at_interface(self) -> list[Place]:
+        """The attentions that call transformers' `AttentionInterface`."""
+        return [place for place in self.attentions if place.heads.interface]
+
+    @property
     def is_causal(self) -> bool:
+        if isinstance(self.entry, FoundStack):
+            return self.entry.causal
         return any(getattr(p.module, "is_causal", False) for p in self.places if p.sublayer.kind == "self")
 
     @property
@@ -80,39 +100,68 @@ def _stack(module: nn.Module | None, entry: Stack) -> StackSpec | None:
     if module is None or (items := find_module(module, entry.layers)) is None:
         return None
     layers = [torch_compat.unwrapped(item) for item in items.children()]
+    if isinstance(entry, FoundStack):
+        found = enumerate(zip(layers, entry.layouts, strict=False))
+        places = [Place(index, layer, sublayer) for index, (layer, own) in found for sublayer in own.sublayers]
+        return StackSpec(module, entry, layers, places)
     places = [Place(index, layer, sublayer) for index, layer in enumerate(layers) for sublayer in entry.sublayers]
     places = [place for place in places if find_module(place.layer, place.sublayer.path) is not None]
     return StackSpec(module, entry, layers, places) if places else None
 
 
+def _stacks(model: PreTrainedModel, family: Family) -> list[StackSpec]:
+    found = [_stack(find_module(model.base_model, entry.path), entry) for entry in family.stacks]
+    if not any(found):  # an encoder or a decoder, taken out of its model
+        found = [_stack(model, family.stacks[-1])]
+    return [stack for stack in found if stack]
+
+
+def lacks_matrices(model: PreTrainedModel) -> bool:
+    """Whether a user has registered a family for it whose sub-layers it has, but not their matrices."""
+    family = FAMILIES.get(name := model.config.model_type)
+    if family is None or family is BUILT_IN.get(name) or not family.adaptable:
+        return False
+    places = (place for stack in _stacks(model, family) for place in stack.places)
+    return any(not p.inputs or find_module(p.layer, str(p.sublayer.output)) is None for p in places)
+
+
+def _family(model: PreTrainedModel) -> Family | str:
+    """Or why there is none. An adapter's modules lie where discovery once found room for them, so that stays."""
+    state, family = STATE.get(model), FAMILIES.get(model.config.model_type)
+    if state is not None and isinstance(state.family, FoundFamily):
+        resized = state.fused and any(len(own.layers) != len(own.layouts) for own in _stacks(model, state.family))
+        if state.registry.records or not (resized or (family is not None and not lacks_matrices(model))):
+            return state.family
+    return discover(model) if family is None or lacks_matrices(model) else family
+
+
 class ModelSpec:
-    """Of a model of a known family. It is made when needed, and no model holds one."""
+    """It is made when needed, and no model holds one. Without stacks, `mismatch` says why."""
 
     def __init__(self, model: PreTrainedModel) -> None:
-        self.model, self.family = model, FAMILIES[model.config.model_type]
-        entries = self.family.stacks
-        found = [_stack(find_module(model.base_model, entry.path), entry) for entry in entries]
-        if not any(found):  # an encoder or a decoder, taken out of its model
-            found = [_stack(model, entries[-1])]
-        self.stacks = [stack for stack in found if stack]
+        found = _family(model)
+        self.model, self.undiscovered = model, found if isinstance(found, str) else None
+        self.family = FAMILIES["llama"] if isinstance(found, str) else found
+        self.stacks = [] if isinstance(found, str) else _stacks(model, found)
+        self.is_discovered = isinstance(found, FoundFamily)
 
     @classmethod
     def for_adapting(cls, model: PreTrainedModel) -> "ModelSpec":
         if not isinstance(model, PreTrainedModel):
             raise TypeError(f"model must be a transformers PreTrainedModel, not {type(model).__name__}")
-        supported = [name for name, family in FAMILIES.items() if family.adaptable]
-        if model.config.model_type not in supported:
-            raise ValueError(
-                f"{type(model).__name__} is of the family {model.config.model_type!r}; "
-                f"the families that adapt supports are {', '.join(supported)}"
-            )
         if not (spec := cls(model)).stacks:
             raise ValueError(spec.mismatch)
+        if not spec.family.adaptable:
+            raise ValueError(
+                f"the family {model.config.model_type!r} was registered without its sub-layers' matrices, "
+                "which adapt needs; name them, or leave the family to discovery"
+            )
         return spec
 
     @property
     def mismatch(self) -> str:
-        """For a model that is of the family by name, but not by build."""
+        if self.undiscovered is not None:
+            return f"the layers of {type(self.model).__name__} were not found: {self.undiscovered}"
         paths = (".".join(filter(None, (e.path, e.layers, "*", e.sublayers[0].path))) for e in self.family.stacks)
         name, kind = self.model.config.model_type, type(self.model).__name__
         return f"{kind} has no {' or '.join(paths)}, which the family {name!r} names"
@@ -124,15 +173,32 @@ class ModelSpec:
     @property
     def kinds(self) -> tuple[str, ...]:
         """Of the sub-layers that run. A decoder that was taken out of its model keeps a cross-attention for nothing."""
-        crosses = len(self.stacks) > 1 or getattr(self.model.config, "add_cross_attention", False)
+        crosses = self.is_discovered or len(self.stacks) > 1 or getattr(self.model.config, "add_cross_attention", False)
         return ("self", "cross", "ffn") if crosses else ("self", "ffn")
 
     @property
     def places(self) -> list[Place]:
         return [place for stack in self.stacks for place in stack.places if place.sublayer.kind in self.kinds]
 
-    def kv_shape(self, attention: nn.Module) -> tuple[int, int]:
-        return operator.attrgetter(str(self.family.kv_heads), str(self.family.head_size))(attention)
+    def kv_shape(self, place: Place) -> tuple[int, int]:
+        names = str(self.family.kv_heads), str(self.family.head_size)
+        return place.heads.shape or operator.attrgetter(*names)(place.module)
+
+    def width(self, place: Place | None = None) -> int:
+        """Of a sub-layer's input and result, or else of the first stack's hidden states."""
+        if place is not None and isinstance(place.sublayer, FoundSubLayer):
+            return place.sublayer.width
+        entry = self.stacks[0].entry
+        return entry.width if isinstance(entry, FoundStack) else self.model.config.hidden_size
+
+    def matrices(self, stack: StackSpec, unordered: bool = False) -> list[tuple[int, nn.Module]]:
+        """A discovered stack's linear layers, each with the index of its layer; or those that `Layout` calls unordered."""
+        found = []
+        for path, layouts in (stack.entry.layers, stack.layouts), *getattr(stack.entry, "beside", ()):
+            layers = map(torch_compat.unwrapped, stack.module.get_submodule(path).children())
+            for index, (layer, own) in enumerate(zip(layers, layouts, strict=False)):
+                found += [(index, layer.get_submodule(at)) for at in (own.unordered if unordered else own.matrices)]
+        return found
 
     @property
     def embedder(self) -> PreTrainedModel | None:
@@ -155,12 +221,26 @@ class ModelSpec:
         return [m for m in self.paths if m not in base and not others.issuperset(m.parameters(recurse=False))]
 
 
+def _outermost(model: PreTrainedModel) -> ModelSpec | None:
+    """None for a model that is better taken part by part, as one that joins a ViT to a GPT-2 is."""
+    parts = [part for part in base_modules(model) if isinstance(part, PreTrainedModel)]
+    known = [part for part in parts if part.config.model_type in FAMILIES]
+    if model in known or STATE.get(model):
+        return ModelSpec(model)
+    if any(map(STATE.get, parts)) or (known and not user_code.is_library_code(type(model))):
+        return None
+    spec = ModelSpec(model)
+    holds_stack = len(spec.stacks) == 1 and all(spec.stacks[0].layers[0] in base_modules(part) for part in known)
+    return spec if holds_stack or not known else None
+
+
 def find_specs(root: nn.Module) -> list[ModelSpec]:
-    """Of each outermost model of a known family in it. One that is not built as its family says has no stacks."""
+    """Of each outermost transformers model in it whose layers are found, and of those in which none are."""
     found, taken = list[ModelSpec](), set[nn.Module]()
     for part in base_modules(root):
-        if isinstance(part, PreTrainedModel) and part not in taken and part.config.model_type in FAMILIES:
-            found.append(spec := ModelSpec(part))
+        if isinstance(part, PreTrainedModel) and part not in taken and (spec := _outermost(part)) is not None:
+            found.append(spec)
             taken.update(spec.paths if spec.stacks else ())
     built = {spec.model.config.model_type for spec in found if spec.stacks}
-    return [spec for spec in found if spec.stacks or spec.model.config.model_type not in built]
+    found = [spec for spec in found if spec.stacks or spec.model.config.model_type not in built]
+    return [spec for spec in found if not spec.undiscovered or taken.isdisjoint(spec.paths)]

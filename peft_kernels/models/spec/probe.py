@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
@@ -22,6 +23,7 @@ from peft_kernels.models.patch.torch_compat import children
 
 T = TypeVar("T")
 LINEARS = (nn.Linear, Conv1D)
+_LEAST_LAYERS = 2  # of a stub, so that it shows what one layer hands to the next
 
 
 def shape_of(linear: Any) -> tuple[int, int]:
@@ -55,19 +57,83 @@ class StubLinear(nn.Module):
     def __init__(self, out: int, width: int, seed: int = 0, gain: float = 1) -> None:
         super().__init__()
         self.weight, self.scale, self.index = values(out, width), gain * values(out), (torch.arange(out) + seed) % width
+        self.out_features, self.in_features, self.bias = out, width, None
 
     def forward(self, x: Tensor) -> Tensor:
         return x[..., self.index] * self.scale
 
 
+class StubOps(TorchFunctionMode):
+    """For a whole stub's pass. It draws no random numbers, and multiplies by a made-up weight as a `StubLinear` does."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.draws: list[int] = []  # the size of each that was asked for, but for dropout's
+
+    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if name in ("linear", "matmul", "__matmul__", "mm", "bmm") and len(args) > 1 and _is_made_up(args[1]):
+            x, weight = args[0], args[1].mT if name == "linear" else args[1]
+            first = weight[..., :1, :] if weight.dim() > 2 else weight[0]
+            bias = args[2] if len(args) > 2 else kwargs.get("bias")
+            return x[..., torch.arange(weight.shape[-1]) % x.shape[-1]] * first + (0 if bias is None else bias)
+        if "dropout" in name:
+            return args[0]
+        if name.startswith(("rand", "bernoulli", "multinomial")) or name.endswith(("uniform_", "normal_")):
+            result = function(*args, **kwargs | {"generator": torch.Generator().manual_seed(0)})
+            self.draws.append(result.numel())
+            return result
+        return function(*args, **kwargs)
+
+
+class NothingUnseen(TorchFunctionMode):
+    """Values would show neither a dropout nor a limit that they do not reach."""
+
+    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if name.startswith(("clamp", "clip")) or ("dropout" in name and kwargs.get("p") and kwargs.get("training")):
+            raise ValueError(f"it calls {name}")
+        return function(*args, **kwargs)
+
+
+def _is_made_up(weight: object) -> bool:
+    return isinstance(weight, Tensor) and weight.stride()[-2:] == (1, 1) and min(weight.shape[-2:]) > 1
+
+
+def implementation(config: PreTrainedConfig) -> str:
+    """The attention under which a stub runs: the model's own, or else the one that every model has."""
+    return "sdpa" if str(hf_compat.attention_name(config)).endswith("sdpa") else "eager"
+
+
+def _kind_of(module: nn.Module) -> tuple[object, ...]:
+    """Without the numbers that differ from layer to layer, such as its index."""
+    own = ((name, value) for name, value in vars(module).items() if isinstance(value, (int, str)))
+    skipped = ("_idx", "_index", "_id", "_number", "_num", "training", "gradient_checkpointing", "is_swapped")
+    return original_class(module), *((n, v) for n, v in own if not (n.endswith(skipped) or "peft_kernels" in n))
+
+
+def kinds_of(layers: nn.Module) -> list[object]:
+    """Equal for layers that are built alike."""
+    modules = [list(base_modules(torch_compat.unwrapped(layer))) for layer in children(layers).values()]
+    config = next((vars(own)["config"] for layer in modules for own in layer if "config" in vars(own)), None)
+    types = getattr(config, "layer_types", None) or ()
+    return [(tuple(types[index : index + 1]), *map(_kind_of, own)) for index, own in enumerate(modules)]
+
+
+def has_own_code(linear: nn.Module) -> bool:
+    """As a router has, unlike a quantised layer."""
+    return original_class(linear).forward.__module__.startswith("transformers.models.")
+
+
 def stub_copy(module: nn.Module, memo: dict[int, Any] | None = None) -> Any:
-    """Without our patches, adapters and wrappers, on the CPU, in float32, and with one layer of each kind."""
+    """Without our patches, adapters and wrappers, on the CPU, in float32, and with no layer after the first of
+    the last kind."""
     memo, module = {} if memo is None else memo, torch_compat.unwrapped(module)
     if id(module) in memo:
         return memo[id(module)]
     if "base_layer" in children(module):  # peft's
         return stub_copy(children(module)["base_layer"], memo)
-    if isinstance(module, LINEARS):
+    if isinstance(module, LINEARS) and not has_own_code(module):
         return memo.setdefault(id(module), StubLinear(*shape_of(module), len(memo)))
     stub: Any = object.__new__(original_class(module))
     nn.Module.__init__(stub)
@@ -82,11 +148,12 @@ def stub_copy(module: nn.Module, memo: dict[int, Any] | None = None) -> Any:
         vars(stub).pop(name, None)
     if isinstance(config := vars(stub).get("config"), PreTrainedConfig):
         stub.config = copy.deepcopy(config, memo)
+        stub.config.output_attentions = stub.config.output_hidden_states = False
+        hf_compat.run_experts_one_by_one(stub.config)
     parts = children(stub)
-    if isinstance(stub, nn.ModuleList):
-        kinds = {tuple(map(original_class, base_modules(layer))): layer for layer in parts.values()}
-        kept = kinds.values() if all(hasattr(layer, "gradient_checkpointing") for layer in stub) else parts.values()
-        parts = {str(index): layer for index, layer in enumerate(kept)}
+    if isinstance(stub, nn.ModuleList) and all(hasattr(layer, "gradient_checkpointing") for layer in stub):
+        kinds = kinds_of(stub)
+        parts = dict(list(parts.items())[: max(_LEAST_LAYERS, *(kinds.index(kind) + 1 for kind in kinds), 0)])
     parts = {name: None if part is None else stub_copy(part, memo) for name, part in parts.items()}
     children(stub).clear()
     children(stub).update(parts)
@@ -98,4 +165,5 @@ def _stub_tensor(tensor: Tensor) -> Tensor:
     if isinstance(tensor, nn.Parameter) or (tensor.is_meta and tensor.is_floating_point()):
         return nn.Parameter(values(*getattr(tensor, "ds_shape", tensor.shape)), requires_grad=False)
     tensor = torch.zeros_like(tensor, device="cpu") if tensor.is_meta else tensor.detach().cpu()
+    tensor = tensor.clone() if tensor.numel() < 1 << 16 else tensor  # a norm's statistics are updated in place
     return tensor.float() if tensor.is_floating_point() else tensor

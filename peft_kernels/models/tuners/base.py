@@ -8,9 +8,9 @@ from torch import nn
 
 from peft_kernels.methods import Primitive
 from peft_kernels.methods.scope import Scope
-from peft_kernels.models.adapters.registry import running
+from peft_kernels.models.adapters.registry import base_modules, running
 from peft_kernels.models.patch.dispatch import execution_device
-from peft_kernels.models.spec.model_spec import ModelSpec, Place
+from peft_kernels.models.spec.model_spec import ModelSpec, Place, StackSpec
 
 M = TypeVar("M", bound=Primitive)
 
@@ -77,11 +77,44 @@ def hosts(spec: ModelSpec, attribute: str) -> list[nn.Module]:
     return [module for module in spec.paths if any(running(module, attribute))]
 
 
+def check_plain(spec: ModelSpec, method: object, place: Place) -> None:
+    """For what only our own attention function can do."""
+    if not place.heads.plain:
+        how = "is no plain softmax, as with sinks" if place.heads.interface else "is computed by the model's own code"
+        raise ValueError(f"{method} needs our attention kernel, but the attention of {spec.paths[place.module]} {how}")
+
+
+def all_matrices(spec: ModelSpec, method: Scope) -> list[nn.Module]:
+    """Every linear layer within the method's scope. In a discovered family, some belong to no sub-layer."""
+    found, wanted = places(spec, method, "all"), method.scope
+    if not spec.is_discovered:
+        return [matrix for place in found for matrix in place.matrices]
+    left_out = (place for place in spec.places if place.sublayer.kind != "ffn" and place not in found)
+    others = {module for place in left_out for module in (*base_modules(place.module), *place.matrices)}
+    return [
+        matrix
+        for stack in spec.stacks
+        for index, matrix in spec.matrices(stack)
+        if stack.role in (wanted["stacks"] or [stack.role]) and matrix not in others
+        if wanted["layers"] is None or {index, index - len(stack.layers)} & set(wanted["layers"])
+    ]
+
+
 def placement(near: nn.Module) -> dict[str, Any]:
     """New parameters go where the layer's are, in float32 at least, since half precision loses small updates."""
     weight = next(near.parameters())
     device = execution_device(near) or weight.device if weight.is_meta else weight.device  # it may be offloaded
     return {"device": device, "dtype": torch.float64 if weight.dtype == torch.float64 else torch.float32}
+
+
+def _check_found(spec: ModelSpec, method: Scope, site: str, stacks: list[StackSpec], found: list[Place]) -> None:
+    """A layer may lack a sub-layer, as a recurrent one lacks attention. A whole model may not."""
+    model, name = type(spec.model).__name__, "FFN" if site == "ffn" else site
+    for path, layouts in (pair for stack in stacks for pair in getattr(stack.entry, "beside", ())):
+        if site == "ffn" or any(own.site == site for layout in layouts for own in layout.sublayers):
+            raise ValueError(f"{method} needs one list of layers in a stack, and {model} has {path} as well")
+    if not found:
+        raise ValueError(f"{method} needs an {name}, and none was found in those layers of {model}")
 
 
 def places(spec: ModelSpec, method: Scope, site: str) -> list[Place]:
@@ -102,6 +135,8 @@ def places(spec: ModelSpec, method: Scope, site: str) -> list[Place]:
         if site in (place.sublayer.site, "all") and place.sublayer.kind in kinds
         if place.sublayer.kind in ("ffn", *(wanted["attentions"] or kinds))
     ]
+    if site != "all" and spec.is_discovered:
+        _check_found(spec, method, site, stacks, found)
     for kind in set(wanted["attentions"] or ()) - {place.sublayer.kind for place in found}:
         raise ValueError(f"{method} is limited to {kind}-attention, but {model} has none there")
     return found

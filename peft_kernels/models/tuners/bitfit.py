@@ -8,9 +8,10 @@ from torch import nn
 from peft_kernels.methods import BitFit
 from peft_kernels.models.adapters.registry import base_modules
 from peft_kernels.models.layers import linear
+from peft_kernels.models.patch.patch_set import original_class
 from peft_kernels.models.spec.model_spec import ModelSpec
 from peft_kernels.models.spec.probe import shape_of
-from peft_kernels.models.tuners.base import Site, Tuner, hosts, places
+from peft_kernels.models.tuners.base import Site, Tuner, all_matrices, hosts, places
 from peft_kernels.nn.vectors import BiasChange
 
 
@@ -19,8 +20,11 @@ class BitFitTuner(Tuner[BitFit]):
 
     def sites(self, spec: ModelSpec, method: BitFit) -> Iterator[Site]:
         found, heads = places(spec, method, "all"), {*spec.task_head, *spec.lm_head}
-        matrices = [matrix for place in found for matrix in place.matrices]
+        matrices = all_matrices(spec, method)
         modules = [module for module in base_modules(spec.model.base_model) if module not in heads]
+        if spec.is_discovered:  # any other module's bias may be read without a call, or go elsewhere than its result
+            norms = (m for m in base_modules(spec.embedder or spec.model.base_model) if isinstance(m, nn.LayerNorm))
+            modules = matrices + [norm for norm in norms if original_class(norm) is nn.LayerNorm]
         if method.is_limited:
             modules = matrices + [place.at(place.sublayer.norm) for place in found if place.sublayer.norm]
         sizes = {m: len(bias) for m in modules if isinstance(bias := getattr(m, "bias", None), nn.Parameter)}

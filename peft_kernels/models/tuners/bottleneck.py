@@ -10,20 +10,22 @@ from torch import Tensor, nn
 from peft_kernels.methods import Delta
 from peft_kernels.models.adapters import mixed_batch
 from peft_kernels.models.adapters.registry import choice_at, chosen, running, served
+from peft_kernels.models.batch.by_module import laid_out_as
 from peft_kernels.models.patch import patch_set
 from peft_kernels.models.patch.context import current
 from peft_kernels.models.patch.hf_compat import Arguments
 from peft_kernels.models.patch.state import LAYER, STACK
 from peft_kernels.models.patch.torch_compat import children
+from peft_kernels.models.spec.families import SubLayer
 from peft_kernels.models.spec.model_spec import ModelSpec, Place
-from peft_kernels.models.tuners.base import Site, Tuner, places
+from peft_kernels.models.tuners.base import Site, Tuner, check_plain, places
 from peft_kernels.nn import Adapter, HeadAdapter
 
 _INSERTIONS = ("parallel", "sequential")
 
 
 def _input(args: tuple[Tensor, ...], kwargs: Arguments) -> Tensor:
-    return args[0] if args else kwargs["hidden_states"]
+    return args[0] if args else next(value for value in kwargs.values() if isinstance(value, Tensor))
 
 
 def note_input(first_matrix: nn.Module, args: tuple[Tensor]) -> None:
@@ -51,7 +53,8 @@ def _sequential(result: nn.Module, norm: str, h: Tensor) -> Tensor:
         return h
     if (call := current().call) is None or call.residual is None:
         raise RuntimeError("a sub-layer with a Pfeiffer adapter was called on its own; it needs its layer's norm")
-    return _added(result, "sequential", call.layer.get_submodule(norm)(call.residual + h), h, True)
+    normed = call.layer.get_submodule(norm)(laid_out_as(call.residual, h) + h)
+    return _added(result, "sequential", normed, h, True)
 
 
 def _add_to_residual(join: nn.Module, args: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
@@ -59,19 +62,21 @@ def _add_to_residual(join: nn.Module, args: tuple[Tensor, Tensor]) -> tuple[Tens
     return args[0], _added(join, "parallel", args[1], args[1])
 
 
-def _change_result(norm: str, result: nn.Module, args: tuple[Tensor, ...], kwargs: Arguments, output: Any) -> object:
+def _change_result(
+    sublayer: SubLayer, result: nn.Module, args: tuple[Tensor, ...], kwargs: Arguments, output: Any
+) -> object:
     """h becomes h + A(h) + B(x), after the dropout that the layer would have applied next."""
-    h, own, call = output[0] if isinstance(output, tuple) else output, children(result), current().call
+    h, own, call = output[0] if isinstance(output, (tuple, list)) else output, children(result), current().call
     if "result_dropout" in own:
         h = own["result_dropout"](h)
     if "sequential" in own:
-        h = _sequential(result, norm, h)
+        h = _sequential(result, str(sublayer.norm), h)
     if "parallel" in own:
-        x = getattr(call, "ffn_input", None) if hasattr(result, "weight") else _input(args, kwargs)
+        x = _input(args, kwargs) if sublayer.result_path == sublayer.path else getattr(call, "ffn_input", None)
         if x is None:
             raise RuntimeError("a matrix with a parallel adapter was called on its own; it needs its FFN's input")
-        h = _added(result, "parallel", x, h)
-    return (h, *output[1:]) if isinstance(output, tuple) else h
+        h = _added(result, "parallel", laid_out_as(x, h), h)
+    return type(output)((h, *output[1:])) if isinstance(output, (tuple, list)) else h
 
 
 def _move_dropouts(found: list[Place]) -> None:
@@ -87,13 +92,13 @@ def _move_dropouts(found: list[Place]) -> None:
 def _patch_sublayer(place: Place) -> None:
     sublayer, result = place.sublayer, place.at(place.sublayer.result_path)
     if any(name in children(result) for name in ("parallel", "sequential", "result_dropout")):
-        patch_set.post_hook(result, partial(_change_result, str(sublayer.norm)), with_kwargs=True, prepend=True)
+        patch_set.post_hook(result, partial(_change_result, sublayer), with_kwargs=True, prepend=True)
     if sublayer.join is not None and "parallel" in children(place.at(sublayer.join)):
         patch_set.pre_hook(place.at(sublayer.join), _add_to_residual)
     if normed := any(method.after_norm for method, _ in running(result, "sequential")):
-        entrance = place.at(place.inputs[0]) if sublayer.kind == "ffn" else place.module
+        entrance = place.at(place.inputs[0]) if sublayer.kind == "ffn" and place.inputs else place.module
         patch_set.pre_hook(place.at(sublayer.norm) if sublayer.pre_norm else entrance, _note_residual, with_kwargs=True)
-    if reads_input := not sublayer.path and "parallel" in children(result):
+    if reads_input := sublayer.result_path != sublayer.path and "parallel" in children(result):
         patch_set.pre_hook(place.at(place.inputs[0]), note_input)
     LAYER[place.layer].needs_call |= normed or reads_input
 
@@ -105,12 +110,15 @@ class BottleneckTuner(Tuner[Delta]):
         options = {name: getattr(method, name) for name in ("rank", "scale", "activation", "dropout", "init")}
         for place in places(spec, method, "attention" if method.site == "head" else method.site):
             if method.site == "head":
-                make: partial[Any] = partial(HeadAdapter, *spec.kv_shape(place.module), **options)
+                check_plain(spec, method, place)
+                make: partial[Any] = partial(HeadAdapter, *spec.kv_shape(place), **options)
                 yield Site(place.module, "head_adapter", make, (place,))
             elif method.after_norm and place.sublayer.norm is None:
-                raise ValueError(f"{method} needs the sub-layer's norm, which this family's description does not name")
+                raise ValueError(f"{method} needs the sub-layer's norm, and {spec.paths[place.module]} has none")
+            elif not spec.width(place):
+                raise ValueError(f"{method} needs a result as wide as the input, unlike {spec.paths[place.module]}'s")
             else:
-                make = partial(Adapter, spec.model.config.hidden_size, **options)
+                make = partial(Adapter, spec.width(place), **options)
                 yield Site(place.at(place.sublayer.host_path(method.insertion)), method.insertion, make, (place,))
 
     def patch(self, spec: ModelSpec) -> None:

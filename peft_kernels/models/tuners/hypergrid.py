@@ -13,6 +13,7 @@ from peft_kernels import ops
 from peft_kernels.methods import HyperGrid, Primitive
 from peft_kernels.models.adapters.registry import chosen, running
 from peft_kernels.models.batch import sequences
+from peft_kernels.models.batch.by_module import packing_in
 from peft_kernels.models.batch.sequences import Sequences, cache_in, tokens_shape
 from peft_kernels.models.layers import linear
 from peft_kernels.models.patch import patch_set
@@ -142,11 +143,13 @@ class GatedFFN(NamedTuple):
     layer: int  # among those that are gated
     inputs: tuple[str, ...]  # from the layer, as is the next
     activation: str
+    half: int | None  # the activated one, where one matrix makes both
 
     def activations(self, layer: nn.Module, x: Tensor) -> Tensor:
-        first, *others = (layer.get_submodule(path) for path in self.inputs)
-        h = operator.attrgetter(self.activation)(layer)(first(x))
-        return h * others[0](x) if others else h
+        results = [layer.get_submodule(path)(x) for path in self.inputs]
+        first, *others = results if self.half is None else results[0].chunk(2, -1)[:: 1 - 2 * self.half]
+        h = operator.attrgetter(self.activation)(layer)(first)
+        return h * others[0] if others else h
 
 
 def _gate(network: HyperGate, slot: GatedFFN, gating: Gating, layer: nn.Module, x: Tensor, h: Tensor) -> Tensor:
@@ -171,8 +174,8 @@ def _gated_matmul(ffn: GatedFFN, matrix: nn.Module, h: Tensor, weight: Tensor, b
         return None
     if (gating := own.gating) is None or (call := own.call) is None or (x := call.ffn_input) is None:
         raise RuntimeError("a layer with HyperGrid was called on its own; the whole model finds its sequences")
-    if own.packed is not None:  # the sequences are the packed ones
-        starts = own.packed["self"].queries.offsets(h.device)
+    if rows := packing_in(own) if own.packed is None else own.packed["self"].queries:
+        starts = rows.offsets(h.device)  # the sequences are the packed ones
         gating = gating._replace(sequences=Sequences(starts[:-1].long() + gating.inserted, starts))
     residual, gate = call.residual, _gate(network, ffn, gating, call.layer, x, h)
     call.ffn_input, call.residual = x, residual  # a learned x0 has been through the FFN's first matrix since
@@ -196,20 +199,31 @@ class HyperGridTuner(Tuner[HyperGrid]):
 
     def sites(self, spec: ModelSpec, method: HyperGrid) -> Iterator[Site]:
         options = {name: getattr(method, name) for name in ("variant", "rows", "cols", "tasks", "literal")}
+        unordered = {matrix for stack in spec.stacks for _, matrix in spec.matrices(stack, unordered=True)}
         for place in places(spec, method, "ffn"):
+            if place.sublayer.output is None or not unordered.isdisjoint(place.matrices):
+                what = "is a mixture of experts" if place.sublayer.output is None else "does not keep its rows apart"
+                raise ValueError(f"{method} gates each row's FFN, but that of {spec.paths[place.layer]} {what}")
+            if method.tasks is not None and place.sublayer.activation is None:
+                raise ValueError(
+                    f"{method} needs the FFN's activation, which was not found in {spec.paths[place.layer]}"
+                )
             if not linear.is_plain(matrix := place.at(place.sublayer.output)):
                 raise ValueError(f"{method} needs a plain linear layer, but {spec.paths[matrix]} is a {type(matrix)}")
             yield Site(matrix, "hypergrid", partial(HyperGate, *shape_of(matrix), **options), (place,))
 
     def patch(self, spec: ModelSpec) -> None:
         for stack in spec.stacks:
-            gated = [place for place in stack.places if any(running(place.at(place.sublayer.output), "hypergrid"))]
+            gated = [
+                p for p in stack.places if p.sublayer.output and any(running(p.at(p.sublayer.output), "hypergrid"))
+            ]
             STACK[stack.module].steps.append(partial(_begin, bool(gated)))
             if gated and stack.is_causal:
                 patch_set.post_hook(stack.module, _keep_gates, with_kwargs=True)
             for index, place in enumerate(gated):
                 linear.adapt_layer(matrix := place.at(place.sublayer.output))
-                ffn = GatedFFN(index, tuple(place.inputs), str(place.sublayer.activation))
+                half = getattr(place.sublayer, "activated_half", None)
+                ffn = GatedFFN(index, tuple(place.inputs), str(place.sublayer.activation), half)
                 linear.MATMUL[matrix] = partial(_gated_matmul, ffn)
                 patch_set.pre_hook(place.at(place.inputs[0]), note_input)
                 LAYER[place.layer].needs_call = True

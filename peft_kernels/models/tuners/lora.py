@@ -6,23 +6,27 @@ from functools import partial
 from torch import nn
 
 from peft_kernels.methods import Delta, HyperGrid, Primitive
-from peft_kernels.models.adapters.registry import running
+from peft_kernels.methods.scope import Scope
+from peft_kernels.models.adapters.registry import base_modules, running
 from peft_kernels.models.layers import dequantise, linear
 from peft_kernels.models.spec.model_spec import ModelSpec
-from peft_kernels.models.spec.probe import LINEARS, shape_of
-from peft_kernels.models.tuners.base import Addition, Site, Tuner, hosts, places, tuner_of
+from peft_kernels.models.spec.probe import LINEARS, has_own_code, shape_of
+from peft_kernels.models.tuners.base import Addition, Site, Tuner, all_matrices, hosts, places, tuner_of
 from peft_kernels.nn import LoRAUpdate
 
 
 def _targeted(spec: ModelSpec, delta: Delta, in_scope: list[nn.Module]) -> Iterator[nn.Module]:
     """A name is looked for among the layers' matrices, and failing that in the rest of the model."""
-    in_layers = {matrix for place in spec.places for matrix in place.matrices}
+    in_layers = set(all_matrices(spec, Scope()))
     rest = [m for m in spec.paths if isinstance(m, LINEARS) and m not in in_layers and not delta.is_limited]
     for target in delta.targets or ():
         found = [[m for m in some if f".{spec.paths[m]}".endswith(f".{target}")] for some in (in_scope, rest)]
         if not any(found):
             names = ", ".join(dict.fromkeys(spec.paths[matrix].rpartition(".")[2] for matrix in in_scope))
             raise ValueError(f"the target {target!r} matches no linear layer; the layers' matrices are {names}")
+        for matrix in () if found[0] else found[1]:
+            if spec.is_discovered and matrix not in spec.task_head + spec.lm_head and has_own_code(matrix):
+                raise ValueError(f"the target {spec.paths[matrix]} is a {type(matrix).__name__}, with code of its own")
         yield from found[0] or found[1]
 
 
@@ -31,14 +35,17 @@ class LoraTuner(Tuner[Delta]):
 
     def sites(self, spec: ModelSpec, method: Delta) -> Iterator[Site]:
         found = places(spec, method, method.site)
-        matrices = [matrix for place in found for matrix in place.matrices]
+        matrices = all_matrices(spec, method)
         if method.site == "attention":  # q and v, or the matrix that holds them
             matrices = [place.at(path) for place in found for path in (*place.inputs[:1], *place.inputs[-1:])]
+        elif method.site == "ffn":
+            inside = {module for place in found for module in place.matrices or base_modules(place.module)}
+            matrices = [matrix for matrix in matrices if matrix in inside]
         elif method.targets is not None:
             matrices = list(_targeted(spec, method, matrices))
         if not matrices:
             raise ValueError(
-                f"{method} needs an attention's projections, which this family's description does not name"
+                f"{method} found no linear layer at the site {method.site!r} of {type(spec.model).__name__}"
             )
         options = {name: getattr(method, name) for name in ("rank", "scale", "dropout", "init", "dora")}
         for matrix in dict.fromkeys(matrices):

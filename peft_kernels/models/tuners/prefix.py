@@ -15,13 +15,14 @@ from peft_kernels.models.adapters.mixed_batch import MixedBatch, remembered
 from peft_kernels.models.adapters.registry import BASE, adapted_models, running, served
 from peft_kernels.models.batch import sequences
 from peft_kernels.models.layers.attention import ANY_OTHER, FUSED, original_of
-from peft_kernels.models.patch import configs, context
+from peft_kernels.models.layers.own_attention import PrefixedAttention
+from peft_kernels.models.patch import configs, context, patch_set
 from peft_kernels.models.patch.context import ForwardContext, Prefix
 from peft_kernels.models.patch.hf_compat import Arguments
 from peft_kernels.models.patch.state import ATTENTION, HAS_PREFIX, LAYER, STACK, STATE
 from peft_kernels.models.patch.torch_compat import children
-from peft_kernels.models.spec.model_spec import ModelSpec
-from peft_kernels.models.tuners.base import Addition, Site, Tuner, places
+from peft_kernels.models.spec.model_spec import ModelSpec, Place
+from peft_kernels.models.tuners.base import Addition, Site, Tuner, check_plain, places
 from peft_kernels.nn import PrefixNetwork
 
 Prefixes = dict[tuple[str, int], Prefix]
@@ -51,7 +52,7 @@ def _begin(attributes: list[str], stack: nn.Module, own: ForwardContext, argumen
 
 
 def _network(spec: ModelSpec, delta: Delta, shapes: list[tuple[int, int]], **placement: Any) -> PrefixNetwork:
-    network = PrefixNetwork(shapes, delta.rank, spec.model.config.hidden_size, delta.hidden, **placement)
+    network = PrefixNetwork(shapes, delta.rank, spec.width(), delta.hidden, **placement)
     if delta.tokens is not None and delta.hidden is not None:
         network.start = network.embedding.new_zeros(delta.rank, network.features)
     return network
@@ -75,6 +76,19 @@ def _observe(model: nn.Module, part: nn.Module, adapter: str, observer: Callable
         context.run(ForwardContext(STATE.get(part), adapter=adapter, observer=observer), partial(model, **inputs))
 
 
+def _check_place(spec: ModelSpec, method: Delta, place: Place, all_of_them: list[Place]) -> None:
+    path, heads = spec.paths[place.module], place.heads
+    if heads.no_prefix:
+        raise ValueError(f"{method} cannot go into {path}, which {heads.no_prefix}")
+    if method.composition != "gated" or method.tokens is not None:
+        check_plain(spec, f"{method}{' from a text' if method.tokens else ''}", place)
+    if sum(other.layer is place.layer and other.sublayer.kind == place.sublayer.kind for other in all_of_them) > 1:
+        raise ValueError(f"{method} needs one attention of a kind in a layer, and {path} has another beside it")
+    name = original_of(getattr(place.module, "config", spec.model.config))
+    if not heads.plain and name not in FUSED and name != ANY_OTHER:
+        raise ValueError(f"{method} cannot go into {path} under {name!r}; load it with attn_implementation='eager'")
+
+
 class PrefixTuner(Tuner[Delta]):
     method, form = Delta, "prefix"
 
@@ -85,10 +99,12 @@ class PrefixTuner(Tuner[Delta]):
 
     def sites(self, spec: ModelSpec, method: Delta) -> Iterator[Site]:
         wanted = places(spec, method, "attention")
+        for place in wanted if spec.is_discovered else ():
+            _check_place(spec, method, place, wanted)
         for stack, kind in itertools.product(spec.stacks, ("self", "cross")):
             if own := tuple(place for place in wanted if place.sublayer.kind == kind and place in stack.places):
                 first = f"_{own[0].position}" if own[0].position else ""  # several may share out a stack's layers
-                make = partial(_network, spec, method, [spec.kv_shape(place.module) for place in own])
+                make = partial(_network, spec, method, [spec.kv_shape(place) for place in own])
                 yield Site(stack.module, f"{kind}_prefix{first}", make, own)
 
     def start(self, spec: ModelSpec, method: Delta, additions: Sequence[Addition]) -> None:
@@ -132,6 +148,8 @@ class PrefixTuner(Tuner[Delta]):
                 for place in stack.attentions:
                     if name.startswith(place.sublayer.kind) and place.position in layers:
                         HAS_PREFIX[place.module] = True
+                        if not place.heads.interface:
+                            patch_set.swap(place.module, PrefixedAttention)
                         LAYER[place.layer].needs_call |= not place.sublayer.keywords
 
     def mixes(self, method: Delta) -> bool:
@@ -149,6 +167,8 @@ def prefix_gates(model: nn.Module, **batch: Any) -> dict[str, Tensor]:
     owners = {place.module: stack for stack in stacks for place in stack.attentions}
     if not any(map(HAS_PREFIX.get, owners)):
         raise ValueError(f"{type(model).__name__} has no prefix from adapt or load")
+    for place in (place for stack in stacks for place in stack.attentions if HAS_PREFIX.get(place.module)):
+        check_plain(ModelSpec(parts[0]), "prefix_gates", place)
     gates, real = dict[str, Tensor](), torch.ones(())
 
     def note(attention: nn.Module, k: Tensor, v: Tensor, mask: Tensor | None, gate: Tensor) -> None:

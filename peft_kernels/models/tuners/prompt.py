@@ -170,10 +170,29 @@ def _behind_prefixes(stack: nn.Module, own: ForwardContext, arguments: Arguments
     return own._replace(prefixes=prefixes, prompt=None)
 
 
+def _fault(spec: ModelSpec) -> str | None:
+    """Why a discovered model takes no prompt."""
+    stack, host = spec.stacks[0], spec.embedder
+    entry: Any = stack.entry
+    if len(spec.stacks) > 1 + any(place.sublayer.kind == "cross" for place in spec.places):
+        return "it has several stacks of layers, which are no encoder and decoder"
+    if host is None:
+        return None if entry.states_alone else "its layers take positions or a mask beside the patches"
+    if "inputs_embeds" not in parameters_of(type(host)) or not isinstance(host.get_input_embeddings(), nn.Embedding):
+        return "it takes no inputs_embeds in place of a plain table's"
+    if not stack.is_causal:
+        return None
+    if not (entry.packs_layers and all(place.heads.plain for place in stack.attentions)):
+        return "a decoder's prompt is kept as keys and values, and its layers mix tokens by more than plain attention"
+    return None if "position_ids" in parameters_of(type(host)) else "it takes no position_ids"
+
+
 class PromptTuner(Tuner[Prompt]):
     method = Prompt
 
     def check(self, spec: ModelSpec, method: Prompt, others: Sequence[Primitive]) -> None:
+        if fault := spec.is_discovered and _fault(spec):
+            raise ValueError(f"{method} cannot go into {type(spec.model).__name__}, since {fault}")
         prefixes = (other for other in others if isinstance(other, Delta) and other.form == "prefix")
         if spec.stacks[0].is_causal and any(delta.composition != "gated" for delta in prefixes):
             raise ValueError("in a decoder a prompt shares the keys' softmax as a prefix, so no prefix can be ungated")
@@ -182,7 +201,9 @@ class PromptTuner(Tuner[Prompt]):
 
     def sites(self, spec: ModelSpec, method: Prompt) -> Iterator[Site]:
         host = spec.stacks[0].layers[0] if spec.embedder is None else spec.embedder
-        yield Site(host, "prompt", partial(PromptVectors, method.length, spec.model.config.hidden_size))
+        reads_table = spec.is_discovered and spec.embedder is not None
+        width = spec.embedder.get_input_embeddings().embedding_dim if reads_table else spec.width()  # type: ignore[union-attr]
+        yield Site(host, "prompt", partial(PromptVectors, method.length, width))
 
     @torch.no_grad()
     def start(self, spec: ModelSpec, method: Prompt, additions: Sequence[Addition]) -> None:

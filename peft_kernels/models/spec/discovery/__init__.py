@@ -1,0 +1,1 @@
+"""Finding out what a model is made of, by running a stub copy of it on a tiny input."""

@@ -1,0 +1,77 @@
+"""Tiny inputs for a model of any kind."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from peft_kernels.models.patch.hf_compat import Arguments
+from peft_kernels.models.spec import probe
+
+ROWS, TOKENS, DECODER_TOKENS = 2, 7, 5  # primes, so that an axis is told by its size
+_SAMPLES, _FRAMES = 2400, 44  # of sound
+
+
+def token_ids(config: Any, real: Tensor) -> Tensor:
+    """Ordinary words where `real` is true, and padding elsewhere."""
+    text = config.get_text_config()
+    special = [value for own in (config, text) for name, value in vars(own).items() if "token_i" in name]
+    words = torch.tensor([token for token in range(min(text.vocab_size, 16)) if token not in special])
+    ids = words[torch.arange(real.numel()).view_as(real) % len(words)]
+    return ids.masked_fill(~real, max(getattr(text, "pad_token_id", None) or 0, 0))
+
+
+def _text(config: Any, length: int, side: str = "") -> Arguments:
+    real = torch.arange(length) < torch.tensor([length, length - 3])[:, None]
+    ids, end = token_ids(config, real), getattr(config, "eos_token_id", None)
+    if config.is_encoder_decoder and type(end) is int and end < config.get_text_config().vocab_size:
+        ids[range(ROWS), real.sum(1) - 1] = end  # their classifiers look for it
+    return {f"{side}input_ids": ids, f"{side}attention_mask": real.long()}
+
+
+def _pair(size: Any) -> list[int]:
+    return list(size) if isinstance(size, (tuple, list)) else [size] * 2
+
+
+def _images(config: Any) -> Iterator[Arguments]:
+    """A few patches first, which a model that interpolates its positions takes."""
+    config = getattr(config, "vision_config", None) or getattr(config, "encoder", config)
+    sizes = [_pair(getattr(config, "image_size", None) or 64)]
+    if isinstance(patch := getattr(config, "patch_size", None), int):
+        sizes.insert(0, [6 * patch] * 2)
+    for sides in sizes:
+        yield {"pixel_values": probe.values(ROWS, getattr(config, "num_channels", 3), *sides).contiguous()}
+
+
+def _sounds(config: Any, name: str) -> Iterator[Arguments]:
+    config = getattr(config, "encoder", config)
+    names = "num_mel_bins", "input_feat_per_channel", "feature_projection_input_dim"
+    bins = next(filter(None, (getattr(config, name, None) for name in names)), 80)
+    frames = getattr(config, "max_length", None) or _FRAMES
+    shapes = (_SAMPLES,), (frames, bins), (bins, 2 * getattr(config, "max_source_positions", _FRAMES))
+    for shape in shapes[name != "input_values" :]:
+        yield {name: probe.values(ROWS, *shape).contiguous()}
+
+
+def _of_encoder(model: PreTrainedModel, names: set[str]) -> Iterator[Arguments]:
+    config, main = model.config, model.main_input_name
+    reads_text = "input_ids" in names and hasattr(config.get_text_config(), "vocab_size")
+    text = {name: t for name, t in _text(config, TOKENS).items() if name in names} if reads_text else {}
+    if text and (main == "input_ids" or main not in names):
+        yield text
+    if "pixel_values" in names:
+        yield from (text | image for image in _images(config))
+    for name in sorted(names & {"input_values", "input_features"}):
+        yield from (text | sound for sound in _sounds(config, name))
+
+
+def examples(model: PreTrainedModel) -> Iterator[Arguments]:
+    """To be tried in turn. Text alone comes first, so that of a multimodal model the language model runs."""
+    names, rest = set(inspect.signature(type(model).forward).parameters), {}
+    if "decoder_input_ids" in names and (model.can_generate() or model is model.base_model):
+        rest = {name: t for name, t in _text(model.config, DECODER_TOKENS, "decoder_").items() if name in names}
+    for inputs in _of_encoder(model, names):
+        yield inputs | rest | ({"use_cache": False} if "use_cache" in names else {})
