@@ -20,10 +20,11 @@ from peft_kernels.models.adapters.registry import base_modules
 from peft_kernels.models.batch import by_module, plan, positions, sequences, survey, unpadding
 from peft_kernels.models.layers import attention, lm_head
 from peft_kernels.models.layers.masks import TAKE_A_MASK
+from peft_kernels.models.layers.own_attention import OwnAttention
 from peft_kernels.models.patch import checkpointing, configs, context, hf_compat, torch_compat
 from peft_kernels.models.patch.context import KEYWORD, ForwardContext, LayerCall, current
 from peft_kernels.models.patch.hf_compat import Arguments
-from peft_kernels.models.patch.patch_set import patches, post_hook, pre_hook, set_attributes
+from peft_kernels.models.patch.patch_set import patches, post_hook, pre_hook, set_attributes, swap
 from peft_kernels.models.patch.snapshot import SNAPSHOTS, Snapshots
 from peft_kernels.models.patch.state import ATTENTION, HEADS, LAYER, STACK, STATE, LayerPlan, ModelState, StackPlan
 from peft_kernels.models.peft_compat import prefix as peft_prefix
@@ -219,6 +220,9 @@ def patch_stacks(spec: ModelSpec) -> None:
         for module in dict.fromkeys(place.module for place in stack.at_interface):
             pre_hook(module, begin_attention, with_kwargs=True)
     by_module.patch(spec)
+    for place in spec.places:
+        if not (place.heads.interface or place.heads.no_prefix):
+            swap(place.module, OwnAttention)
     if (matrix := spec.model.get_output_embeddings()) is not None:
         lm_head.patch(matrix, STATE[spec.model])
     post_hook(spec.model, end_call, prepend=True)

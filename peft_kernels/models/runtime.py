@@ -109,6 +109,7 @@ def _original_attention(config: PreTrainedConfig, state: ModelState) -> str | No
 
 def _switch_attention(spec: ModelSpec, state: ModelState) -> None:
     if not (modules := [place.module for stack in spec.stacks for place in stack.at_interface]):
+        state.attention = hf_compat.attention_name(spec.model.config)
         return
     own, types = modules[0].config, {module.config.model_type for module in modules}
     state.attention = _original_attention(own, state) or hf_compat.attention_name(own)

@@ -19,11 +19,9 @@ _READS_ENCODER = Slot[bool]("reads_encoder")
 
 
 def packing_in(context: ForwardContext, of_encoder: bool = False) -> Packing | None:
-    if (own := context.unpadding) is None or not own.by_module or context.stack is None or context.call is None:
+    if (own := context.unpadding) is None or context.stack is None or context.call is None:
         return None
-    if (0 if of_encoder else context.stack) in own.in_place:
-        return None
-    return own.encoded if of_encoder else own.packings[context.stack]
+    return own.of_modules(context.stack, of_encoder)
 
 
 def _packed(packing: Packing, call: LayerCall, states: Tensor) -> Tensor:
@@ -65,9 +63,9 @@ def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> object:
 
 def laid_out_as(x: Tensor, h: Tensor) -> Tensor:
     """For an adapter, whose x and h may come from a module that is packed and from one that is not."""
-    if x.shape[:-1] == h.shape[:-1] or (packing := packing_in(current())) is None:
-        return x.reshape(h.shape) if x.numel() == h.numel() else x
-    return packing.pack(x) if packing.is_padded(x) else packing.pad(x)
+    if x.numel() != h.numel() and (packing := packing_in(current())) is not None:
+        x = packing.pack(x) if packing.is_padded(x) else packing.pad(x)
+    return x if x.shape == h.shape else x.reshape(h.shape)
 
 
 def _replicate(module: nn.Module) -> nn.Module:

@@ -61,6 +61,7 @@ class Packing:
             sources = flat.cumsum(0).sub_(1).clamp_(min=0)
         self._on = {kept.device: _Indices(positions, next(offsets), next(offsets), left_out, sources)}
         self._masks: dict[tuple[torch.device, int | None], Tensor] = {}
+        self._for_heads: dict[int, Packing] = {}
         self.unfilled = Packing(kept) if self.fills else None
 
     @staticmethod
@@ -76,6 +77,18 @@ class Packing:
     @functools.cached_property
     def pads_right(self) -> bool:
         return not (self.kept[:, 1:] > self.kept[:, :-1]).any()
+
+    @functools.cached_property
+    def spans(self) -> list[slice]:
+        """Of each row's tokens, where it has no holes."""
+        starts, counts = self.kept.byte().argmax(1).tolist(), self.kept.sum(1).tolist()
+        return [slice(start, start + count) for start, count in zip(starts, counts, strict=True)]
+
+    def for_heads(self, heads: int) -> "Packing":
+        """With each row so many times."""
+        if heads not in self._for_heads:
+            self._for_heads[heads] = Packing(self.kept.repeat_interleave(heads, 0))
+        return self._for_heads[heads]
 
     def on(self, device: torch.device) -> _Indices:
         if (found := self._on.get(device)) is None:
@@ -122,6 +135,9 @@ class Packing:
         """[B, S, width], with zeros at the padding."""
         return states.masked_fill(self.on(states.device).padding[..., None], 0)
 
+    def pack_heads(self, heads: Tensor) -> Tensor:
+        return self.pack(heads.transpose(1, 2)).transpose(1, 2)
+
     def pad_heads(self, heads: Tensor) -> Tensor:
         return self.pad(heads.transpose(1, 2)).transpose(1, 2)
 
@@ -162,6 +178,17 @@ class Unpadding(NamedTuple):
 
     def of_layers(self, stack: int) -> Packing | None:
         return None if self.by_module or stack in self.in_place else self.packings[stack]
+
+    def of_modules(self, stack: int, of_encoder: bool = False) -> Packing | None:
+        """For those that read this stack's tokens, or the encoder's result."""
+        if not self.by_module or (0 if of_encoder else stack) in self.in_place:
+            return None
+        return self.encoded if of_encoder else self.packings[stack]
+
+    def of_attention(self, stack: int, kind: str) -> "PackedAttention | None":
+        """For one whose module sees padded rows."""
+        queries, keys = self.of_modules(stack), self.of_modules(stack, kind == "cross")
+        return None if queries is None or keys is None else PackedAttention(queries, keys)
 
     @property
     def output(self) -> Packing | None:

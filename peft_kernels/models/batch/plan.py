@@ -112,7 +112,8 @@ def unpad(model: PreTrainedModel, head: Head, arguments: Arguments, host: Host, 
     attentions = (layer.get_submodule(own.path) for layer, own in sublayers if own is not None)
     causal = arguments.get("is_causal", getattr(config, "is_causal", None)) is not False
     usual = STATE[model].home is not None and stacks[-1].causal  # of an attention without the attribute
-    causal = causal and all(getattr(attention, "is_causal", usual) for attention in attentions)
+    by_mask = usual and STATE[model].attention == "eager"
+    causal = causal and (by_mask or all(getattr(attention, "is_causal", usual) for attention in attentions))
     by_module = _by_module(model, head, arguments)
     needs = positions.needed(model, head, stacks, causal, arguments, host)
     device = next((value.device for value in arguments.values() if isinstance(value, Tensor)), torch.device("cpu"))

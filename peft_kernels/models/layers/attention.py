@@ -19,7 +19,7 @@ from peft_kernels.backends import choice, trust
 from peft_kernels.models.adapters.registry import chosen
 from peft_kernels.models.batch import packing, sequences
 from peft_kernels.models.batch.packing import PackedAttention
-from peft_kernels.models.layers import masks, own_attention
+from peft_kernels.models.layers import masks, own_attention, row_by_row
 from peft_kernels.models.layers.own_attention import UNDERSTOOD, behind
 from peft_kernels.models.patch import hf_compat, torch_compat
 from peft_kernels.models.patch.context import KEYWORD, ForwardContext, Prefix, current, plans
@@ -195,6 +195,10 @@ class _Call:
         if self.window is not None:
             self.mask = rows.keys.mask(q.device, self.window)
             self.padding = self.mask if self.window else rows.keys.mask(q.device)
+        unseen = self.prefix is None and not (kept and kept[0].shape[2] != rows.keys.shape[1]) and not self.needed
+        if unseen and HEADS.get(self.module) and row_by_row.takes(rows, q, self.mask, self.options):
+            function = functools.partial(self.function, self.module)
+            return row_by_row.attend(function, rows, q, k, v, self.mask, self.options), None
         keys, values = kept or rows.padded_keys(k, v)
         return rows.queries.pack(self.padded(rows.queries.pad_heads(q), keys, values, kernel)[0]), None
 
@@ -279,7 +283,23 @@ def plan_for(
     return (plan, context.prefixes.get(place)) if isinstance(plan, planned.Plan) else None
 
 
-def attention(name: str, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **options: Any) -> Result:
+def _by_module(context: ForwardContext, kind: str, q: Tensor, k: Tensor) -> PackedAttention | None:
+    """Where its module has made the heads of padded rows, and attention itself can do without the padding."""
+    rows = context.unpadding and context.stack is not None and context.unpadding.of_attention(context.stack, kind)
+    fits = rows and rows.queries.shape == (len(q), q.shape[2]) and rows.keys.shape == (len(k), k.shape[2])
+    return rows if rows and fits else None
+
+
+def attention(
+    name: str, /, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor, **options: Any
+) -> Result:
+    """With the names by which a model may pass the arguments."""
+    return _attention(name, module, query, key, value, attention_mask, options)
+
+
+def _attention(
+    name: str, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: Arguments
+) -> Result:
     """The first layer of a pass works out how to run, and the others that are like it follow its plan."""
     context, place = options.pop(KEYWORD, None) or current(), ATTENTION.get(module)
     if context.stack is None and HAS_PREFIX.get(module):
@@ -290,6 +310,9 @@ def attention(name: str, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mas
     if rows is not None:
         k, v = rows.all_keys(k, v)
         kept = () if rows.keep is None else rows.padded_keys(k, v)
+    elif kind is not None and (rows := _by_module(context, kind, q, k)) is not None:
+        (k, v), q = map(rows.keys.pack_heads, (k, v)), rows.queries.pack_heads(q)
+        context = context._replace(packed={kind: rows})
     known, key = plans(), None
     if known is not None:
         heads = q.shape, k.shape, v.shape, q.dtype, k.dtype, v.dtype, product_dtype(q), q.device
@@ -311,6 +334,8 @@ def attention(name: str, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mas
             known[key] = call.plan, mask  # while the mask lives, no other has its id
     if (adapter := chosen(module, "head_adapter")) is not None:
         out = adapter(q.transpose(1, 2), out)
+    if rows is not None and context.unpadding is not None and context.unpadding.by_module:
+        out = rows.queries.pad(out)
     return out.contiguous(), weights
 
 

@@ -12,7 +12,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils import output_capturing
 
 Arguments = dict[str, Any]  # of a model's call, by name
-CACHE_NAMES = ("cache", "past_key_values")  # before transformers 5.24, the second
+CACHE_NAMES = ("cache", "past_key_values", "layer_past")  # before transformers 5.24, not the first
 CHECKPOINT = "_gradient_checkpointing_func"  # a layer's
 CHECK_ARGUMENTS = "_validate_model_kwargs"  # by which `generate` refuses what `forward` does not name
 HAS_ADAPTER = "_hf_peft_config_loaded"  # without it, a Trainer refuses a quantised model

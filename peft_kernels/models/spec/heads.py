@@ -62,11 +62,11 @@ def _logits(model: PreTrainedModel, inputs: Arguments, real: Tensor) -> dict[str
 
 
 def _read(model: PreTrainedModel, inputs: Arguments, result: Callable[[Arguments], Tensor]) -> Tensor:
-    """[B, S]: the positions of the last stack's result on which a result of the model depends."""
-    states, stack = list[Tensor](), ModelSpec(model).stacks[-1].module
-    with stack.register_forward_hook(lambda *call: states.append(next(tensors_in(call[2])).requires_grad_())):
+    """[B, S]: the positions of the last layer's result on which a result of the model depends."""
+    states, layer = list[Tensor](), ModelSpec(model).stacks[-1].layers[-1]
+    with layer.register_forward_hook(lambda *call: states.append(next(tensors_in(call[2])).requires_grad_())):
         found = result(model(**inputs, return_dict=True))
-    return torch.autograd.grad(found.square().sum(), states[0])[0].any(-1)
+    return torch.autograd.grad(found.square().sum(), states[-1])[0].flatten(2).any(-1)
 
 
 def _fuses_loss(stub: Stub, plain: PreTrainedModel, head: Head, labelled: Arguments) -> bool:

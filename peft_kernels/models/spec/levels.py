@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
 from peft_kernels.models.patch.hf_compat import Arguments
@@ -35,18 +35,30 @@ def _cached(output: Arguments, real: Tensor) -> Results:
 
 
 def results(model: PreTrainedModel, inputs: Arguments, real: Tensor, gradient: bool = False) -> Results:
-    """At real positions: the last stack's states, the logits and the cache; and whether the gradient is finite."""
-    spec, states, zero = ModelSpec(model), list[Tensor](), torch.zeros((), requires_grad=gradient)
+    """At real positions: the last stack's states, the logits and the cache; and the embeddings' gradient."""
+    spec, states, zero = ModelSpec(model), list[Tensor](), torch.zeros(*real.shape, 1, requires_grad=gradient)
+
+    def nudged(table: nn.Module, args: object, embedded: Tensor) -> Tensor | None:
+        """Not equally in all features, which a LayerNorm would undo."""
+        return embedded + zero * probe.values(embedded.shape[-1]) if gradient else None
+
     with (
         spec.stacks[-1].module.register_forward_hook(lambda *call: states.append(next(tensors_in(call[2])))),
-        model.get_input_embeddings().register_forward_hook(lambda *call: call[2] + zero),
+        model.get_input_embeddings().register_forward_hook(nudged),
     ):
         output = model(**inputs, return_dict=True)
     found = {name: t for name, t in output.items() if name.endswith(("logits", "aux_loss")) and isinstance(t, Tensor)}
     found = {name: t[real] if t.dim() == 3 else t for name, t in (found | {"states": states[-1]}).items()}
     if gradient and found["states"].requires_grad:
-        found["finite"] = torch.autograd.grad(found["states"].sum(), zero)[0].isfinite().float()
+        weighted = found["states"] * probe.values(*found["states"].shape)
+        found["gradient"] = torch.autograd.grad(weighted.sum(), zero)[0][real]
     return found | (_cached(output, real) if inputs.get("use_cache") else {})
+
+
+def _same(found: Results, expected: Results) -> bool:
+    """A gradient has been rounded twice as often, through weights that are not made to damp that."""
+    shares = {name: 1e-2 if name == "gradient" else 1e-4 for name in expected}
+    return all(name in found and probe.agree(found[name], expected[name], share) for name, share in shares.items())
 
 
 def _with_holes(model: PreTrainedModel, head: "Head", inputs: Arguments) -> tuple[Arguments, Tensor]:
@@ -76,7 +88,7 @@ def highest(
         except Exception:  # code that cannot take packed rows
             return False
         packed = any("ran packed" in line for line in model.last_call)
-        return packed and all(key in found and probe.agree(found[key], t) for key, t in expected[call].items())
+        return packed and _same(found, expected[call])
 
     by_module = stub(head._replace(whole_layers=False))
     if not agrees(by_module, "right"):

@@ -23,6 +23,7 @@ from peft_kernels.models.patch.torch_compat import children
 
 T = TypeVar("T")
 LINEARS = (nn.Linear, Conv1D)
+_DRAWS = ("rand", "bernoulli", "multinomial", "exponential_", "normal", "poisson", "geometric_", "cauchy_")
 _LEAST_LAYERS = 2  # of a stub, so that it shows what one layer hands to the next
 
 
@@ -37,8 +38,8 @@ def values(*shape: int) -> Tensor:
     return pool.as_strided(shape, (1,) * len(shape))
 
 
-def agree(ours: Tensor, theirs: Tensor) -> bool:
-    return ours.shape == theirs.shape and bool((ours - theirs).abs().max() <= 1e-4 * theirs.abs().max())
+def agree(ours: Tensor, theirs: Tensor, share: float = 1e-4) -> bool:
+    return ours.shape == theirs.shape and bool((ours - theirs).abs().max() <= share * theirs.abs().max())
 
 
 def attempt(probe: Callable[[], T], failed: Callable[[Exception], T] | None = None) -> T | None:
@@ -60,11 +61,11 @@ class StubLinear(nn.Module):
         self.out_features, self.in_features, self.bias = out, width, None
 
     def forward(self, x: Tensor) -> Tensor:
-        return x[..., self.index] * self.scale
+        return (x[..., self.index] * self.scale).contiguous()
 
 
 class StubOps(TorchFunctionMode):
-    """For a whole stub's pass. It draws no random numbers, and multiplies by a made-up weight as a `StubLinear` does."""
+    """For a whole stub's pass. It draws no global random numbers, and takes made-up weights as `StubLinear` does."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -76,10 +77,13 @@ class StubOps(TorchFunctionMode):
             x, weight = args[0], args[1].mT if name == "linear" else args[1]
             first = weight[..., :1, :] if weight.dim() > 2 else weight[0]
             bias = args[2] if len(args) > 2 else kwargs.get("bias")
-            return x[..., torch.arange(weight.shape[-1]) % x.shape[-1]] * first + (0 if bias is None else bias)
+            y = x[..., torch.arange(weight.shape[-1]) % x.shape[-1]] * first
+            return (y if bias is None else y + bias).contiguous()
         if "dropout" in name:
             return args[0]
-        if name.startswith(("rand", "bernoulli", "multinomial")) or name.endswith(("uniform_", "normal_")):
+        if name == "gumbel_softmax":
+            return args[0].softmax(kwargs.get("dim", -1))
+        if name != "normalize" and name.startswith(_DRAWS) or name.endswith(("uniform_", "normal_")):
             result = function(*args, **kwargs | {"generator": torch.Generator().manual_seed(0)})
             self.draws.append(result.numel())
             return result

@@ -15,8 +15,7 @@ from peft_kernels.models.adapters.mixed_batch import MixedBatch, remembered
 from peft_kernels.models.adapters.registry import BASE, adapted_models, running, served
 from peft_kernels.models.batch import sequences
 from peft_kernels.models.layers.attention import ANY_OTHER, FUSED, original_of
-from peft_kernels.models.layers.own_attention import PrefixedAttention
-from peft_kernels.models.patch import configs, context, patch_set
+from peft_kernels.models.patch import configs, context
 from peft_kernels.models.patch.context import ForwardContext, Prefix
 from peft_kernels.models.patch.hf_compat import Arguments
 from peft_kernels.models.patch.state import ATTENTION, HAS_PREFIX, LAYER, STACK, STATE
@@ -148,8 +147,6 @@ class PrefixTuner(Tuner[Delta]):
                 for place in stack.attentions:
                     if name.startswith(place.sublayer.kind) and place.position in layers:
                         HAS_PREFIX[place.module] = True
-                        if not place.heads.interface:
-                            patch_set.swap(place.module, PrefixedAttention)
                         LAYER[place.layer].needs_call |= not place.sublayer.keywords
 
     def mixes(self, method: Delta) -> bool:

@@ -26,6 +26,7 @@ class Attention(NamedTuple):
     keys: int  # how many a query meets
     causal: bool
     heads: Heads
+    mask: object = None
     whole: bool = False  # whether it gets the layer's own mask, and the stack's keyword arguments
 
 
@@ -47,8 +48,9 @@ def _is_plain(found: InterfaceCall) -> bool:
     for name in ("sdpa", "eager"):
         if not user_code.is_from(function := hf_compat.attention_function(name, module), "transformers."):
             continue  # it is never replaced
-        theirs = function(module, q, k, v, torch.zeros(1, 1, q.shape[2], k.shape[2]), **options)[0]
-        more = {"scale": options.get("scaling"), "softcap": options.get("softcap") if name == "eager" else None}
+        own = options | {"softcap": None} if name == "sdpa" else options  # SDPA has none
+        theirs = function(module, q, k, v, torch.zeros(1, 1, q.shape[2], k.shape[2]), **own)[0]
+        more = {"scale": own.get("scaling"), "softcap": own.get("softcap")}
         ours: Any = ops.prefix_attention(q, k, v, None, None, position_bias=bias, **more)
         if (ours.transpose(1, 2) - theirs).abs().max() > 1e-3:
             return False
@@ -84,13 +86,13 @@ def _at_interface(found: InterfaceCall, layer: Call, original: str) -> Attention
     fault = None if plain or _holds(_takes_longer_keys, found, original, shape) else "takes no more keys than it made"
     given = found.mask is None or any(found.mask is t for t in tensors_in((layer.args, layer.kwargs)))
     heads = Heads(shape, True, plain, no_prefix=fault)
-    return Attention(found.call, found.heads, k.shape[2], _is_causal(found), heads, given and found.marked)
+    return Attention(found.call, found.heads, k.shape[2], _is_causal(found), heads, found.mask, given and found.marked)
 
 
 def _takes_prefix(call: Call, heads: Heads, rows: int) -> bool:
     assert heads.shape is not None
     expected = next(tensors_in(call.module.forward(*call.args, **call.kwargs)))
-    with own_attention.PrefixMode(_hidden_prefix(rows, heads.shape), heads) as mode:
+    with own_attention.AttentionMode(heads, _hidden_prefix(rows, heads.shape)) as mode:
         found = next(tensors_in(call.module.forward(*call.args, **call.kwargs)))
     return mode.is_done and probe.agree(found[0], expected[0])
 
@@ -116,7 +118,8 @@ def _by_softmax(trace: Trace, softmax: Op, rows: int) -> Attention | None:
     shape = q.shape[:-2].numel() // rows, max(q.shape[-1], v.shape[-1])
     heads = Heads(shape, False, False, trace.origin(q).factor)
     names = [op.name for op in call.ops]
-    usual = names.count("softmax") == 1 and {"max", "amax", "einsum"}.isdisjoint(names)  # nothing shifts the scores
+    shifts = any(op.name in ("max", "amax") and op.result.numel() < op.args[0].numel() for op in call.ops)
+    usual = names.count("softmax") == 1 and "einsum" not in names and not shifts
     if not (usual and shape[0] and _holds(_takes_prefix, call, heads, rows)):
         heads = heads._replace(no_prefix=_UNKNOWN)
     return Attention(call, (q, k, v), weights.shape[-1], causal, heads)
@@ -125,7 +128,7 @@ def _by_softmax(trace: Trace, softmax: Op, rows: int) -> Attention | None:
 def _by_sdpa(trace: Trace, op: Op, rows: int) -> Attention:
     q, k, v, mask, causal = own_attention.sdpa_arguments(*op.args, **op.kwargs)[:5]
     causal = causal or (mask is not None and mask.shape[-2] > 1 and not visible(mask).flatten(0, -3)[0, 0, -1])
-    heads = Heads((k.shape[1], max(k.shape[-1], v.shape[-1])), False, False)
+    heads = Heads((q.shape[1], max(k.shape[-1], v.shape[-1])), False, False)
     fault = None if _holds(_takes_prefix, op.call, heads, rows) else _UNKNOWN
     return Attention(op.call, (q, k, v), k.shape[-2], bool(causal), heads._replace(no_prefix=fault))
 

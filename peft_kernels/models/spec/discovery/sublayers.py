@@ -31,6 +31,11 @@ def _same(a: object, b: object) -> bool:
     return a is b or torch.equal(a.flatten(), b.flatten().to(a.dtype))
 
 
+def _alike(x: Tensor, h: Tensor) -> bool:
+    """In shape, or as flat rows."""
+    return x.shape == h.shape or (x.numel(), x.shape[-1]) == (h.numel(), h.shape[-1])
+
+
 def _is_norm(call: Call) -> bool:
     if call.children or call.is_matrix or len(call.args) != 1 or not isinstance(call.output, Tensor):
         return False
@@ -49,6 +54,10 @@ class LayerReader:
             upstream |= trace.origin(tensor).upstream
         self.matrices = [call for call in self.calls if call.is_matrix and upstream >> call.index & 1]
         self.attentions = attentions(trace, layer, shapes[0][0], original)
+        for found in self.attentions:  # what only shapes the mask is left alone, as a sparse attention's indexer is
+            self.matrices = [call for call in self.matrices if call not in trace.origin(found.mask).nearest]
+        if any(not (call.reads or call.x.any()) for call in self.matrices):
+            raise ValueError("a part of a layer gave nothing but zeros, as one does that needs a GPU kernel")
         self.alone = [found for found in token_wise.outermost(layer, shapes) if found[0].module in self.paths]
 
     def path(self, call: Call) -> str:
@@ -70,7 +79,8 @@ class LayerReader:
 
     def _ending(self, module: Call, first: list[Call], last: Call | None) -> dict[str, Any]:
         """Where an adapter goes: around the module if that is the whole sub-layer, and else around its matrices."""
-        if last is None or (module is not self.layer and module.holds(last) and _same(module.y, last.y)):
+        holds = module is not self.layer and not isinstance(module.module, nn.Sequential)  # that would call the adapter
+        if last is None or (holds and module.holds(last) and _same(module.y, last.y)):
             x, h, found = module.x, module.y, dict[str, Any]()
         else:
             x, h, parent = first[0].x if first else module.x, last.y, last.parent or self.layer
@@ -78,7 +88,7 @@ class LayerReader:
             found = {"result": self.path(next(filter(self._once, later), last))}
             if not parent.holds(module) and len(parent.args) == 2 and parent.args[1] is x:
                 found["join"] = self.path(parent)
-        fits = x.shape == h.shape and (first or "result" not in found)
+        fits = _alike(x, h) and (first or "result" not in found)
         return found | self._norm(x, h) | {"width": x.shape[-1] if fits else 0}
 
     def _sublayer(self, kind: str, module: Call, first: list[Call], last: Call | None, **more: Any) -> FoundSubLayer:
@@ -133,7 +143,7 @@ class LayerReader:
         """The innermost module with a router whose result has its input's shape."""
         for call in reversed(calls):
             chooses = any(op.name in _CHOICES and op.result.dim() > 0 for op in call.ops)
-            same = call.args and call.y is not None and call.x.shape == call.y.shape and call.x.dim() == 3
+            same = call.args and call.y is not None and _alike(call.x, call.y) and call.x.dim() == 3
             if chooses and same and any(parameter.dim() > 1 for parameter in call.module.parameters()):
                 return call
         return None

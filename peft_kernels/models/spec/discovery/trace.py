@@ -89,7 +89,7 @@ class Trace(probe.StubOps):
         self.paths, self.marked = base_modules(stub), marked
         self.calls: list[Call] = []
         self.interface: list[InterfaceCall] = []
-        self._origins: dict[int, Origin] = {}  # the calls and the ops keep these tensors alive
+        self._origins: dict[int, tuple[Tensor, Origin]] = {}  # while a tensor lives, no other has its id
         self._running: list[Call] = []
         self._in_interface = False
 
@@ -107,7 +107,7 @@ class Trace(probe.StubOps):
         return self
 
     def origin(self, tensor: object) -> Origin:
-        return self._origins.get(id(tensor), Origin())
+        return self._origins.get(id(tensor), (None, Origin()))[1]
 
     def _call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> object:
         call = Call(module, args, kwargs, self._running[-1] if self._running else None)
@@ -123,7 +123,8 @@ class Trace(probe.StubOps):
         if _is_matrix(call):
             call.is_matrix, call.reads = True, before.nearest
             if call.output.requires_grad:
-                self._origins[id(call.output)] = Origin(frozenset([call]), before.upstream | 1 << call.index)
+                origin = Origin(frozenset([call]), before.upstream | 1 << call.index)
+                self._origins[id(call.output)] = call.output, origin
         return call.output
 
     def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
@@ -132,16 +133,18 @@ class Trace(probe.StubOps):
         made = list(tensors_in(args[0] if name == "__setitem__" else result))
         if not made or not self._running or isinstance(self._running[-1].module, probe.StubLinear):
             return result
-        op = Op(name, args, kwargs | {"": made}, made[0], self._running[-1], self._in_interface)
+        op = Op(name, args, kwargs, made[0], self._running[-1], self._in_interface)
         for call in self._running:
             call.ops.append(op)
+        if name == "detach" or name.endswith("_like") or name.startswith("new_"):
+            return result
         origins = [self.origin(t) for t in tensors_in(args[:1] if name in _OF_THE_FIRST else (args, kwargs))]
         nearest, upstream, factor = frozenset[Call](), 0, origins[0].factor if origins else 1.0
         for origin in origins:
             nearest, upstream = nearest | origin.nearest, upstream | origin.upstream
         if name in _POWERS and (number := _number(args[-1])):
             factor *= number ** _POWERS[name]
-        self._origins |= {id(t): Origin(nearest, upstream, factor) for t in made if t.requires_grad}
+        self._origins |= {id(t): (t, Origin(nearest, upstream, factor)) for t in made if t.is_floating_point()}
         return result
 
     def attend(self, function: Callable[..., Any], module: nn.Module, *tensors: Any, **options: Any) -> object:
@@ -171,8 +174,11 @@ def _is_matrix(call: Call) -> bool:
         return probe.agree(F.linear(call.x, module.weight, module.bias), y)
 
 
-def _attend(original: str, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: object, **options: Any) -> object:
-    return vars(module)[MARK].attend(hf_compat.attention_function(original, module), module, q, k, v, mask, **options)
+def _attend(
+    original: str, /, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+) -> object:
+    function = hf_compat.attention_function(original, module)
+    return vars(module)[MARK].attend(function, module, query, key, value, attention_mask, **options)
 
 
 for _original, _name in TRACED.items():
