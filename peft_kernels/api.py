@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from torch import Tensor, nn
 
-from peft_kernels.checkpoint import CheckpointError, load, merge, save, saving
+from peft_kernels.checkpoint import CheckpointError, from_pretrained, load, lora_config, merge, save, saving, to_peft
 from peft_kernels.methods import Method
 from peft_kernels.models import (
     Family,
@@ -20,8 +20,8 @@ from peft_kernels.models import (
     runtime,
     unfuse,
 )
-from peft_kernels.models.adapt import Plan
 from peft_kernels.models.adapters import lifecycle
+from peft_kernels.models.adapters.disabling import disable_adapter
 from peft_kernels.models.adapters.registry import adapted_models
 from peft_kernels.models.domain.expand_vocab import expand
 from peft_kernels.models.domain.noisytune import noisytune
@@ -30,15 +30,20 @@ from peft_kernels.models.peft_compat import check_module
 from peft_kernels.plots import tables
 from peft_kernels.prepare.selection import VocabularyReport
 
+if TYPE_CHECKING:
+    from peft import LoraConfig
+
 __all__ = [
     "CheckpointError",
     "Family",
     "Stack",
     "SubLayer",
     "adapt",
+    "disable_adapter",
     "expand_vocab",
     "explain",
     "for_budget",
+    "from_pretrained",
     "fuse",
     "list_adapters",
     "load",
@@ -50,6 +55,7 @@ __all__ = [
     "remove_adapter",
     "save",
     "set_adapter",
+    "to_peft",
     "unfuse",
 ]
 
@@ -58,9 +64,9 @@ Model = TypeVar("Model", bound=nn.Module)
 
 def adapt(
     model: Model,
-    *methods: Method,
+    *methods: "Method | LoraConfig",
     name: str = "default",
-    unpad: bool | None = None,
+    unpad: bool | Literal["always"] | None = None,
     fused_loss: bool | None = None,
     label_smoothing: float | None = None,
 ) -> Model:
@@ -72,13 +78,14 @@ def adapt(
 
     Args:
         model: of a known family, with any head or none.
-        methods: `Delta` values, presets such as `MAM()`, `Prompt`, `BitFit`, and at most one `HyperGrid`.
+        methods: `Delta` values, presets such as `MAM()`, `Prompt`, `BitFit`, at most one `HyperGrid`, and at most
+            one of peft's `LoraConfig`.
         name: appears in the new parameters' names. It joins the model's other adapters as the active one.
         unpad, fused_loss, label_smoothing: as for `fuse`.
     """
     with locked(model):
         options = runtime.options_for(model, unpad=unpad, fused_loss=fused_loss, label_smoothing=label_smoothing)
-        Plan(model, methods, name).carry_out(options)
+        lora_config.plan_for(model, methods, name).carry_out(options)
         saving.attach(model)
         runtime.warn_of_idle_options(model, options)
     return model

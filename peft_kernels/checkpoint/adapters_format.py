@@ -16,6 +16,7 @@ from peft_kernels.models.adapt import Plan
 from peft_kernels.models.spec.model_spec import ModelSpec, StackSpec
 from peft_kernels.models.tuners.base import Addition
 
+HEAD_CONFIG = "head_config.json"
 _BERT = {"self": "attention.output", "cross": "crossattention.output", "ffn": "output"}
 _BART = {"self": "attention_adapters", "cross": "cross_attention_adapters", "ffn": "output_adapters"}
 _HOSTS = {"bert": _BERT, "roberta": _BERT, "xlm-roberta": _BERT, "bart": _BART}
@@ -27,10 +28,17 @@ _REQUIRED: dict[str, dict[str, tuple[Any, ...]]] = {  # the values that we have 
         "original_ln_after": (True,),
         "residual_before_ln": (True,),
         "inv_adapter": (None,),
+        "invertible_adapter": (None,),
         "stochastic_depth": (0,),
         **dict.fromkeys(("ln_before", "ln_after", "use_gating", "phm_layer"), (False,)),
     },
 }
+_DEFAULTS = {"scaling": 1.0, "is_parallel": False, "original_ln_before": False}  # AdapterHub's first files lack them
+_PRESETS = {  # and some name their configuration
+    "pfeiffer": {"mh_adapter": False, "non_linearity": "relu", "original_ln_before": True},
+    "houlsby": {"mh_adapter": True, "non_linearity": "swish"},
+}
+_EARLY_HOLDER = re.compile(r"\.(attention|layer)_text_(task|lang)_adapters\.")
 _NAMES = {  # ours, and theirs
     "down": "adapter_down.0.weight",
     "down_bias": "adapter_down.0.bias",
@@ -57,7 +65,12 @@ def _bottleneck(config: dict[str, Any], kind: str, rank: int, **scope: Any) -> D
     )  # fmt: skip
 
 
-def _deltas(config: dict[str, Any], spec: ModelSpec) -> Iterator[Delta]:
+def _deltas(config: Any, spec: ModelSpec) -> Iterator[Delta]:
+    if isinstance(config, str):
+        if config not in _PRESETS:
+            raise CheckpointError(f"the adapter's configuration is {config!r}; only {' and '.join(_PRESETS)} are known")
+        config = {"output_adapter": True, "reduction_factor": 16} | _PRESETS[config]
+    config = _DEFAULTS | config
     architecture = config.get("architecture") or "bottleneck"
     if architecture == "union":
         yield from (delta for part in config["configs"] for delta in _deltas(part, spec))
@@ -71,7 +84,7 @@ def _deltas(config: dict[str, Any], spec: ModelSpec) -> Iterator[Delta]:
             raise CheckpointError(f"the adapter has {option}={config[option]!r}, which no method here has")
     offset = 0  # their layers are counted through both stacks
     for stack in spec.stacks:
-        layers = [i for i in range(len(stack.layers)) if offset + i not in config.get("leave_out", ())]
+        layers = [i for i in range(len(stack.layers)) if offset + i not in (config.get("leave_out") or ())]
         for kind in dict.fromkeys(place.sublayer.kind for place in stack.places) if layers else ():
             if architecture == "prefix_tuning":
                 if kind != "ffn" and config.get(_prefix_name(spec, stack, kind), True):
@@ -101,7 +114,8 @@ def _their_path(plan: Plan, addition: Addition, name: str) -> str:
 def _converted(plan: Plan, theirs: Tensors, name: str) -> Tensors:
     # Each attention lists the prefix network again, as its "pool".
     root = rf"^({plan.spec.model.base_model_prefix}|roberta)\."
-    theirs, ours = {re.sub(root, "", key): t for key, t in theirs.items() if ".pool." not in key}, {}
+    keys = {key: _EARLY_HOLDER.sub(".adapters.", re.sub(root, "", key)) for key in theirs if ".pool." not in key}
+    theirs, ours = {new: theirs[key] for key, new in keys.items()}, {}
     for addition in plan.additions.values():
         path, shapes = _their_path(plan, addition, name), addition.module.state_dict()
         channels = None if "scale" in shapes else theirs.pop(f"{path}.scaling", None)
@@ -146,16 +160,17 @@ def _flexible_head(spec: ModelSpec, options: dict[str, Any], tensors: Tensors) -
     return {f"{paths[pairs[key.rpartition('.')[0]]]}.{key.rpartition('.')[2]}": t for key, t in tensors.items()}
 
 
+def head_tensors(folder: Path) -> Tensors:
+    return files.read_tensors(folder, "model_head.safetensors", "pytorch_model_head.bin")
+
+
 def _add_head(folder: Path, spec: ModelSpec, saved: Saved) -> None:
-    if (path := files.find(folder, "head_config.json")) is None:
+    if (path := files.find(folder, HEAD_CONFIG)) is None:
         return
     if not (spec.task_head or spec.lm_head):
         warnings.warn(f"{type(spec.model).__name__} has no head, so the adapter's is left out", stacklevel=4)
         return
-    config, tensors = (
-        files.read_json(path),
-        files.read_tensors(folder, "model_head.safetensors", "pytorch_model_head.bin"),
-    )
+    config, tensors = files.read_json(path), head_tensors(folder)
     if config.get("config") is not None:
         tensors = _flexible_head(spec, config["config"], tensors)
     saved.tensors |= tensors

@@ -5,15 +5,16 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from peft_kernels.checkpoint.files import CheckpointError
-from peft_kernels.models.adapters.registry import base_parameters, base_state
+from peft_kernels.models.adapters.registry import base_modules, base_parameters, base_state
 from peft_kernels.models.domain import noisytune, vocabulary
 from peft_kernels.models.patch.dispatch import gathered
 from peft_kernels.models.patch.torch_compat import plain_key
 from peft_kernels.models.peft_compat import peft_layers
 from peft_kernels.models.spec.model_spec import ModelSpec
+from peft_kernels.models.spec.probe import LINEARS
 from peft_kernels.prepare.noise import Noise
 
 _SAMPLED = 32  # values of a tensor
@@ -22,8 +23,12 @@ _TOLERANCE = 2**-7  # twice what rounding to bfloat16 can do
 
 
 def _sizes(spec: ModelSpec) -> dict[str, Any]:
-    config, layers = spec.model.config, [len(stack.layers) for stack in spec.stacks]
-    sizes = {"hidden_size": config.hidden_size, "num_attention_heads": config.num_attention_heads, "layers": layers}
+    config, sizes = spec.model.config, dict[str, Any]()
+    for name in ("hidden_size", "num_attention_heads"):
+        found = (getattr(own, name, None) for own in (config, config.get_text_config()))
+        if (size := next((size for size in found if type(size) is int), None)) is not None:
+            sizes[name] = size
+    sizes["layers"] = [len(stack.layers) for stack in spec.stacks]
     return {"model_type": config.model_type, **sizes, "peft_layers": len(peft_layers(spec.model))}
 
 
@@ -39,19 +44,27 @@ def _sample(state: Mapping[str, Tensor], key: str) -> tuple[Tensor, range] | Non
     return values[::step][:_SAMPLED].float().cpu(), indices[:_SAMPLED]
 
 
+def input_table(model: Any) -> nn.Module | None:
+    try:
+        return model.get_input_embeddings()
+    except NotImplementedError:  # a model of sound or images may have none
+        return None
+
+
 def _telling_keys(spec: ModelSpec, left_out: Container[str]) -> Iterator[str]:
     """Each stack's first and last layer; the embeddings and the LM head, whose last rows may be new ones; and a tensor
     that shows each noise."""
     model = spec.model
     paths = {module: plain_key(path) for module, path in spec.paths.items()}
     for stack in spec.stacks:
-        first, *_, last = (*stack.layers, *stack.layers)
-        for _, layer, sublayer in stack.places:
-            if layer in (first, last):
-                yield from (f"{paths[layer]}.{at}.weight" for at in (*sublayer.inputs, sublayer.output, sublayer.norm))
+        for layer in dict.fromkeys((*stack.layers[:1], *stack.layers[-1:])):
+            sublayers = (place.sublayer for place in stack.places if place.layer is layer)
+            named = [at for own in sublayers for at in (*(own.inputs or ()), own.output, own.norm) if at]
+            matrices = (plain_key(path) for module, path in base_modules(layer).items() if isinstance(module, LINEARS))
+            yield from (f"{paths[layer]}.{at}.weight" for at in named or matrices)
     grown = vocabulary.of(model)
     row = -1 if grown is None else max(set(range(grown.first)) - set(grown.blended), default=0)
-    tables = [module for module in (model.get_input_embeddings(), *spec.lm_head) if module in paths]
+    tables = [module for module in (input_table(model), *spec.lm_head) if module in paths]
     lengths = {module: getattr(module, "num_embeddings", getattr(module, "out_features", 0)) for module in tables}
     for module in tables:
         yield f"{paths[module]}.weight[{row if lengths[module] == lengths[tables[0]] else -1}]"
@@ -70,6 +83,9 @@ def describe(spec: ModelSpec, state: Mapping[str, Tensor], saved: Container[str]
         if _ROW.sub("", key) in left_out and (found := _sample(state, key)) is not None:
             samples[key] = [float(f"{value:.5g}") for value in found[0].nan_to_num().tolist()]
     known = {"name": spec.model.config.name_or_path, "class": type(spec.model).__name__}
+    if spec.task_head and any(stack.is_causal for stack in spec.stacks):  # such a head finds the last token by it
+        padding = getattr(spec.model.config.get_text_config(), "pad_token_id", None)
+        known |= {} if padding is None else {"pad_token_id": padding}
     return known | _sizes(spec) | {"samples": samples}
 
 

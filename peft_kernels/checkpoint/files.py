@@ -25,6 +25,7 @@ from torch import Tensor
 CONFIG = "peft_kernels.json"
 WEIGHTS = "model.safetensors"  # the name that a Trainer resumes from
 PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+MODEL_CONFIG, RUN = "config.json", "run.json"  # transformers', and the record of a `train` run
 ROWS, TOKENIZER = "vocabulary.safetensors", ("tokenizer.json", "tokenizer_config.json")
 _OTHER_WEIGHTS = (f"{WEIGHTS}.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.bin")
 PENDING, _WRITING = ".peft_kernels_pending", ".peft_kernels_writing_"
@@ -82,11 +83,27 @@ def own_config(folder: Path) -> Path | None:
     return ours
 
 
+def holds_whole_model(folder: Path) -> bool:
+    """A model's configuration alone does not say so: a script may save it beside an adapter."""
+    if not (folder / MODEL_CONFIG).exists():
+        return False
+    if (path := own_config(folder)) is None:
+        return find(folder, PEFT_CONFIG) is None
+    config = read_json(path)
+    if (weights := find(folder, WEIGHTS)) is None:
+        return False
+    try:
+        with safetensors.safe_open(weights, "pt") as file:
+            return set(file.keys()) != {*(config.get("tensors") or ()), *(config.get("others") or ())}
+    except safetensors.SafetensorError:
+        return True  # nothing shows that it is ours
+
+
 def _refuse_foreign(folder: Path) -> None:
     """A save may replace what an earlier save of ours wrote, and nothing else."""
     config = own_config(folder)
     ours = set() if config is None else set(read_json(config).get("files") or ())
-    if (folder / "config.json").exists():  # a whole model was saved over the adapter
+    if holds_whole_model(folder):  # it was saved over the adapter
         ours.discard(WEIGHTS)
     for name in (WEIGHTS, PEFT_WEIGHTS, PEFT_CONFIG, *_OTHER_WEIGHTS):
         if name not in ours and (folder / name).exists():
@@ -127,6 +144,11 @@ def _in_turn(folder: Path) -> contextlib.AbstractContextManager[object]:
     if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
         return contextlib.nullcontext()
     return filelock.SoftFileLease(folder / _LOCK)
+
+
+def names_in(folder: Path) -> list[str]:
+    """Of the files that our last save there wrote."""
+    return [CONFIG, *read_json(need(folder, CONFIG))["files"]]
 
 
 def write(folder: Path, config: Mapping[str, Any], files: Mapping[str, Any]) -> None:

@@ -3,12 +3,21 @@
 import errno
 import re
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import nn
 
-from peft_kernels.checkpoint import adapters_format, base_model, files, own_format, peft_format, preparation, saving
+from peft_kernels.checkpoint import (
+    adapters_format,
+    base_model,
+    files,
+    other_heads,
+    own_format,
+    peft_format,
+    preparation,
+    saving,
+)
 from peft_kernels.checkpoint.files import CheckpointError, Folder, Tensors
 from peft_kernels.checkpoint.saved import Saved
 from peft_kernels.models import runtime
@@ -22,17 +31,22 @@ from peft_kernels.models.spec.model_spec import ModelSpec
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def _read(folder: Path, spec: ModelSpec, head: bool) -> Saved:
+def config_in(folder: Path) -> Path:
+    """Ours, or else another library's."""
     if not folder.is_dir():
         raise FileNotFoundError(errno.ENOENT, "a checkpoint is a folder on this machine, and this is none", str(folder))
-    if (path := files.own_config(folder)) is not None:
-        return own_format.read(folder, path)
-    if (path := files.find(folder, files.PEFT_CONFIG)) is None:
+    if (path := files.own_config(folder) or files.find(folder, files.PEFT_CONFIG)) is None:
         raise CheckpointError(f"{folder} holds no adapter: it has neither {files.CONFIG} nor {files.PEFT_CONFIG}")
+    return path
+
+
+def _read(folder: Path, spec: ModelSpec, head: bool) -> Saved:
+    if (path := config_in(folder)).name == files.CONFIG:
+        return other_heads.fitted(own_format.read(folder, path), spec, head)
     config = files.read_json(path)
     try:
         if "peft_type" in config:
-            return peft_format.read(folder, config, spec)
+            return peft_format.read(folder, config, spec, head)
         return adapters_format.read(folder, config, spec, head)
     except CheckpointError:
         raise
@@ -50,13 +64,14 @@ def _base_tensors(spec: ModelSpec, saved: Saved, added: dict[str, torch.Size], h
             f"wrong base or damaged file: {type(model).__name__} needs {missing[0]}, which is missing"
         )
     rest = {key: tensor for key, tensor in saved.tensors.items() if key not in added}
+    inside = (f"{model.base_model_prefix}.", *(f"{name}." for name, _ in model.base_model.named_children()))
     if not head:
-        inside = (f"{model.base_model_prefix}.", *(f"{name}." for name, _ in model.base_model.named_children()))
         rest = {key: tensor for key, tensor in rest.items() if key.startswith(inside) and key not in heads}
     for key in (*added, *rest):
         tensor, shape = saved.tensors[key], added.get(key) or (state[key].shape if key in state else None)
         if shape is None:
-            raise CheckpointError(f"wrong base: {origin} has {key}, and this {type(model).__name__} does not")
+            hint = "" if key.startswith(inside) else "; pass head=False to load the adapter without its head"
+            raise CheckpointError(f"wrong base: {origin} has {key}, and this {type(model).__name__} does not{hint}")
         if tensor.shape != shape:
             hint = f"; load the model with num_labels={len(tensor)}, or pass head=False" if key in heads else ""
             raise CheckpointError(
@@ -66,7 +81,10 @@ def _base_tensors(spec: ModelSpec, saved: Saved, added: dict[str, torch.Size], h
             raise CheckpointError(f"{key} is not of a floating-point type, in the file or in the model")
     parts = {key.split(".")[0] for key in rest}
     if missing := sorted(key for key in heads - set(rest) if key.split(".")[0] in parts):
-        raise CheckpointError(f"the file is damaged: it has a part of the task head, but {missing[0]} is missing")
+        raise CheckpointError(
+            f"the file has a part of the task head, but {missing[0]} is missing: it is damaged, or its head is of "
+            f"another class than {type(model).__name__}, and head=False leaves that out"
+        )
     idle = set() if saved.is_ours else saved.frozen  # other libraries save an LM head that never trained
     return {k: t for k, t in rest.items() if k not in idle or not torch.equal(t.to(state[k]), state[k])}
 
@@ -99,7 +117,7 @@ def _beside_others(model: nn.Module, written: Tensors, heads: set[str]) -> Tenso
     return written
 
 
-def _labels(saved: Saved) -> dict[str, Any]:
+def labels_of(saved: Saved) -> dict[str, Any]:
     try:
         names = {int(index): label for index, label in (saved.labels.get("id2label") or {}).items()}
         labels = {"id2label": names, "label2id": {label: index for index, label in names.items()}} if names else {}
@@ -115,7 +133,7 @@ def load(
     *,
     head: bool = True,
     check_base: bool = True,
-    unpad: bool | None = None,
+    unpad: bool | Literal["always"] | None = None,
     fused_loss: bool | None = None,
     label_smoothing: float | None = None,
 ) -> Model:
@@ -125,23 +143,23 @@ def load(
 
     Args:
         name: appears in the parameters' names. The adapter joins any that the model has, and becomes the active one.
-        head: False leaves out a saved task head.
+        head: False leaves out a saved task head. A model that has no head leaves it out with a warning.
         check_base: False accepts a model of the right shape whose weights are not those that the adapter had.
         unpad, fused_loss, label_smoothing: as for `fuse`.
     """
     with locked(model):
         spec = ModelSpec.for_adapting(model)
         options = runtime.options_for(model, unpad=unpad, fused_loss=fused_loss, label_smoothing=label_smoothing)
-        _load(spec, Path(folder), name, head, check_base, options)
+        if any(parameter.is_meta for parameter in base_parameters(model).values()):
+            raise ValueError("the model has parameters on the meta device, which cannot take a checkpoint's values")
+        put(spec, _read(Path(folder), spec, head), name, options, head, check_base)
         runtime.warn_of_idle_options(model, options)
     return model
 
 
-def _load(spec: ModelSpec, folder: Path, name: str, head: bool, check_base: bool, options: Options) -> None:
+def put(spec: ModelSpec, saved: Saved, name: str, options: Options, head: bool = True, check_base: bool = True) -> None:
+    """The caller holds the model's lock."""
     model = spec.model
-    if any(parameter.is_meta for parameter in base_parameters(model).values()):
-        raise ValueError("the model has parameters on the meta device, which cannot take a checkpoint's values")
-    saved = _read(folder, spec, head)
     noises = base_model.check(spec, saved.base, check_base, saved.noises)
     preparation.check_noise(model, noises)
     if not saved.methods and saved.vocabulary is not None:
@@ -152,7 +170,7 @@ def _load(spec: ModelSpec, folder: Path, name: str, head: bool, check_base: bool
         plan, heads = Plan(model, saved.methods, name, blank=True), saving.head_keys(spec)
         written = _once_each(model, _base_tensors(spec, saved, plan.shapes(saved.name), head), saved.is_ours)
         written = _beside_others(model, written, heads) if records(model) else written
-        labels = _labels(saved) if heads & set(written) else {}
+        labels = labels_of(saved) if heads & set(written) else {}
         changed = [key for key in written if key not in heads and key not in preparation.trained_shapes(model, saved)]
         plan.fill(saved.tensors, saved.name)
         plan.record(changed)

@@ -1,14 +1,17 @@
 """`save`, and the `save_pretrained` through which a Trainer writes an adapted model's checkpoints."""
 
+import contextlib
+import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
+from accelerate.utils import convert_file_size_to_int
 from torch import Tensor, nn
 
-from peft_kernels.checkpoint import base_model, files, own_format, peft_format, preparation
+from peft_kernels.checkpoint import base_model, files, hub, own_format, peft_export, preparation
 from peft_kernels.checkpoint.files import Folder
 from peft_kernels.checkpoint.saved import Saved
 from peft_kernels.models.adapters import lifecycle, task_heads
@@ -22,6 +25,7 @@ from peft_kernels.models.peft_compat import check_module, peft_models
 from peft_kernels.models.spec.model_spec import ModelSpec
 
 Checkpoint = tuple[dict[str, Any], dict[str, Any]]  # its configuration, and its files by name
+_IDLE = ("safe_serialization", "save_function")  # options that do nothing in transformers either
 
 
 def the_adapted(model: nn.Module, action: str, instead: str) -> Any:
@@ -73,7 +77,7 @@ def _base_keys(spec: ModelSpec) -> tuple[list[str], set[str]]:
 def _saved(spec: ModelSpec, state: Mapping[str, Tensor], tensors: files.Tensors, **fields: Any) -> Saved:
     model, base = spec.model, base_model.describe(spec, state, tensors)
     fields |= {"noises": noisytune.noises(model), "vocabulary": vocabulary.of(model)}
-    return Saved(tensors=tensors, base=base, rows=preparation.rows_of(model, state, tensors), **fields)
+    return Saved(tensors=tensors, base=base, is_ours=True, rows=preparation.rows_of(model, state, tensors), **fields)
 
 
 def _write_vocabulary(model: Any, folder: Folder, writes: bool) -> None:
@@ -92,9 +96,11 @@ def _write_vocabulary(model: Any, folder: Folder, writes: bool) -> None:
         files.write(Path(folder), own_format.config_of(saved), preparation.files_of(saved))
 
 
-def _snapshot(model: Any, state: Mapping[str, Tensor] | None, resumable: bool) -> Checkpoint:
-    """Of the active adapter."""
-    spec, config, record = ModelSpec(model), model.config, model.adapter_record
+def active_adapter(
+    spec: ModelSpec, state: Mapping[str, Tensor] | None = None, resumable: bool = False
+) -> tuple[Saved, files.Tensors]:
+    """With `resumable`, also the tensors of the other adapters. On a CPU, all share the model's memory."""
+    model, config, record = spec.model, spec.model.config, spec.model.adapter_record
     own = {path: named for _, path, named in containers(model) if record.name in named}
     if state is None:
         if resumable or any(map(is_sharded, spec.paths)):  # FSDP2's hooks put its shards back
@@ -116,13 +122,36 @@ def _snapshot(model: Any, state: Mapping[str, Tensor] | None, resumable: bool) -
     spare = [key for key in _added_keys(model) if key not in tensors] if resumable else []
     others = {key: gathered(state[key]).detach().cpu().contiguous() for key in spare}  # for a Trainer to resume from
     labels = {"id2label": config.id2label, "problem_type": config.problem_type} if spec.task_head else {}
-    saved = _saved(spec, state, tensors, methods=record.methods, name=record.name, frozen=frozen, labels=labels)
-    content = peft_format.export(spec, saved, head_keys(spec) | set(_pooler_keys(model))) or {}
-    if resumable or len(content.get(files.PEFT_WEIGHTS, ())) != len(tensors):  # peft has no learned scale
-        content[files.WEIGHTS] = tensors | others
-    return own_format.config_of(saved) | ({"others": list(others)} if others else {}), content | preparation.files_of(
-        saved
-    )
+    return _saved(spec, state, tensors, methods=record.methods, name=record.name, frozen=frozen, labels=labels), others
+
+
+def for_peft(spec: ModelSpec, saved: Saved) -> dict[str, Any]:
+    """peft's two files, for the active adapter."""
+    return peft_export.export(spec, saved, head_keys(spec) | set(_pooler_keys(spec.model)))
+
+
+def _snapshot(model: Any, state: Mapping[str, Tensor] | None, resumable: bool) -> Checkpoint:
+    """Of the active adapter."""
+    spec, content = ModelSpec(model), dict[str, Any]()
+    saved, others = active_adapter(spec, state, resumable)
+    with contextlib.suppress(peft_export.NotForPeft):
+        content = for_peft(spec, saved)
+    # peft's file has fewer tensors where it folds in a learned scale, or a LoRA on the head.
+    if resumable or len(content.get(files.PEFT_WEIGHTS, ())) != len(saved.tensors):
+        content[files.WEIGHTS] = saved.tensors | others
+    config = own_format.config_of(saved) | ({"others": list(others)} if others else {})
+    return config, content | preparation.files_of(saved)
+
+
+@contextlib.contextmanager
+def switched_to(model: Any, name: str) -> Iterator[None]:
+    with locked(model):
+        before = model.adapter_record.name
+        lifecycle.switch(model, name)
+        try:
+            yield
+        finally:
+            lifecycle.switch(model, before)
 
 
 def _write(
@@ -133,15 +162,14 @@ def _write(
     if name is None:
         checkpoint = STATE[model].lock.read(lambda: _snapshot(model, state, resumable))
     else:
-        with locked(model):
-            before = model.adapter_record.name
-            lifecycle.switch(model, name)
-            try:
-                checkpoint = _snapshot(model, state, resumable)
-            finally:
-                lifecycle.switch(model, before)
+        with switched_to(model, name):
+            checkpoint = _snapshot(model, state, resumable)
     if writes:
         files.write(Path(folder), *checkpoint)
+
+
+def _is_rank_0() -> bool:
+    return not dist.is_available() or not dist.is_initialized() or dist.get_rank() == 0
 
 
 def save(model: nn.Module, folder: Folder, name: str | None = None) -> None:
@@ -153,8 +181,7 @@ def save(model: nn.Module, folder: Folder, name: str | None = None) -> None:
         name: of the adapter; by default the active one.
     """
     check_module(model)
-    writes = not dist.is_available() or not dist.is_initialized() or dist.get_rank() == 0
-    inner = noisytune.unwrapped(model)
+    writes, inner = _is_rank_0(), noisytune.unwrapped(model)
     if name is None and vocabulary.of(inner) and not adapted_models(model) and not peft_models(model):
         _write_vocabulary(inner, folder, writes)
     else:
@@ -168,18 +195,45 @@ def _save_pretrained(
     save_directory: Folder,
     is_main_process: bool = True,
     state_dict: Mapping[str, Tensor] | None = None,
+    push_to_hub: bool = False,
+    max_shard_size: int | str | None = "50GB",
+    variant: str | None = None,
+    token: str | bool | None = None,
+    save_peft_format: bool = True,
+    save_original_format: bool = True,  # an adapter's keys have one form
+    distributed_checkpoint: bool = False,
     **options: Any,
 ) -> None:
-    if unknown := set(options) - {"safe_serialization", "save_function"}:  # those do nothing in transformers either
+    """With the arguments of transformers' own."""
+    options = {name: value for name, value in options.items() if name not in _IDLE}
+    if unknown := set(options) - set(hub.OPTIONS):
         raise TypeError(f"an adapted model saves its adapter alone, and has no option {min(unknown)}")
+    if options and not push_to_hub:
+        raise ValueError(f"{min(options)} is given, which needs push_to_hub=True")
+    unmet = {
+        f"{variant=}": variant is not None,
+        f"{save_peft_format=}": not save_peft_format,
+        f"{distributed_checkpoint=}": distributed_checkpoint,
+    }
+    for option in filter(unmet.get, unmet):
+        raise ValueError(f"an adapted model saves its adapter alone, in one form, and cannot take {option}")
+    largest, folders = math.inf if max_shard_size is None else convert_file_size_to_int(max_shard_size), [""]
     _write(model, save_directory, None, is_main_process, state_dict, resumable=True)
     for name in [name for name in records(model) if name != model.adapter_record.name]:
         if state_dict is None or not any(map(is_sharded, model.modules())):  # only some ranks have a gathered state
             _write(model, Path(save_directory, name), name, is_main_process)
+            folders.append(name)
+    if is_main_process and Path(save_directory, files.WEIGHTS).stat().st_size > largest:
+        warnings.warn(f"the adapter is larger than {max_shard_size=}, but is saved as one file", stacklevel=3)
+    if push_to_hub and is_main_process and _is_rank_0():
+        hub.push(Path(save_directory), folders, token, **options)
 
 
 def attach(model: nn.Module) -> None:
     """Make `save_pretrained` write the adapter. A Trainer then resumes from that, and expects no other key in it."""
+    from peft_kernels.checkpoint import trl_reference  # which loads, and so imports this
+
     left_out = set(map(plain_key, base_state(model))).difference(_base_keys(ModelSpec(model))[0])
     patch_set.override(model, "save_pretrained", _save_pretrained, lasting=True)
+    patch_set.override(model, "add_model_tags", trl_reference.add_model_tags, lasting=True)
     patch_set.set_lasting(model, **{hf_compat.NOT_SAVED: left_out})

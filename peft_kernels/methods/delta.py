@@ -22,8 +22,8 @@ _OPTIONS = {  # those that each form has
 
 
 def described(method: Any) -> str:
-    """A dataclass's repr, which names `dora` only where it is set."""
-    shown = (option.name for option in fields(method) if option.name != "dora" or method.dora)
+    """A dataclass's repr, which names `dora` and `rslora` only where they are set."""
+    shown = (f.name for f in fields(method) if f.name not in ("dora", "rslora") or getattr(method, f.name))
     return f"{type(method).__qualname__}({', '.join(f'{name}={getattr(method, name)!r}' for name in shown)})"
 
 

@@ -1,5 +1,6 @@
 """Named methods. Each only says which `Delta` values it stands for."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, field
@@ -7,7 +8,7 @@ from typing import Any
 
 from peft_kernels.methods.delta import Delta, described
 from peft_kernels.methods.scope import Scope, as_tuple
-from peft_kernels.nn.adapter import Scale
+from peft_kernels.nn.adapter import Scale, check_options
 from peft_kernels.ops.arguments import check_choice, check_count, check_flag
 
 
@@ -74,7 +75,10 @@ class LoRA(_LowRank):
     """A low-rank update beside each matrix of `site`: "attention" (q and v), "ffn" or "all"; or beside `targets`.
 
     Attributes:
+        scale: alpha / rank, in peft's terms.
+        targets: names or the ends of paths. "all-linear" is `site="all"`.
         dora: the update sets only the direction of each row of a matrix, and a learned magnitude its length.
+        rslora: rank-stabilised LoRA, whose update is scaled by alpha / √rank, which is `scale` × √rank.
     """
 
     rank: int = 8
@@ -84,6 +88,7 @@ class LoRA(_LowRank):
     targets: str | Iterable[str] | None = None
     _: KW_ONLY
     dora: bool = False
+    rslora: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "targets", as_tuple("targets", self.targets, str))
@@ -92,8 +97,18 @@ class LoRA(_LowRank):
     @property
     def deltas(self) -> tuple[Delta, ...]:
         site = "all" if self.targets is not None and self.site == "attention" else self.site
-        options: dict[str, Any] = {"dropout": self.dropout, "targets": self.targets, "dora": self.dora}
-        return (self._delta("lora", "parallel", site, self.rank, self.scale, **options),)
+        targets = None if site == "all" and self.targets == ("all-linear",) else self.targets
+        options: dict[str, Any] = {"dropout": self.dropout, "targets": targets, "dora": self.dora}
+        return (self._delta("lora", "parallel", site, self.rank, self._scale(), **options),)
+
+    def _scale(self) -> Scale:
+        check_flag("rslora", self.rslora)
+        if not self.rslora:
+            return self.scale
+        check_options(self.rank, self.scale, None, self.dropout, self.init)
+        if isinstance(self.scale, str):
+            raise ValueError("scale is 'learned', and rslora fixes it at alpha / √rank; give a number, or no rslora")
+        return self.scale * math.sqrt(self.rank)
 
     def __repr__(self) -> str:
         return described(self)

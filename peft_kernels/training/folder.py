@@ -18,8 +18,8 @@ from peft_kernels.checkpoint.files import CheckpointError
 from peft_kernels.training.spec import Spec, TaskSpec
 
 FORMAT = 1
-RECORD, CHECKPOINT, CARD, PLOT = "run.json", "checkpoint.safetensors", "README.md", "loss.png"
-WHOLE_MODEL = "config.json"
+RECORD, CHECKPOINT, CARD, PLOT = files.RUN, "checkpoint.safetensors", "README.md", "loss.png"
+WHOLE_MODEL = files.MODEL_CONFIG
 _RESULT = (  # the record first: without it, the rest is no result
     RECORD, CARD, PLOT, WHOLE_MODEL, "generation_config.json", "chat_template.jinja", files.CONFIG, files.WEIGHTS,
     files.PEFT_CONFIG, files.PEFT_WEIGHTS, files.ROWS, *files.TOKENIZER,

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from peft_kernels import api
+from peft_kernels.checkpoint import files
 from peft_kernels.training.codecs import CODECS, Answer
 from peft_kernels.training.examples import Example, Say, Sheet
-from peft_kernels.training.folder import WHOLE_MODEL, Folder
+from peft_kernels.training.folder import Folder
 from peft_kernels.training.settings import Source
 from peft_kernels.training.spec import Spec, default_dtype, load_base, load_tokenizer
 from peft_kernels.training.tables import Row, writing
@@ -26,7 +27,7 @@ class Predictor:
         beams: int = 1,
     ) -> None:  # fmt: skip
         tokenizer, dtype = load_tokenizer(str(folder)), dtype or default_dtype()
-        if not (folder / WHOLE_MODEL).exists():
+        if not files.holds_whole_model(folder):
             loaded = api.load(load_base(spec, model or spec.model, tokenizer, dtype), folder)
         elif model is None:
             loaded = api.fuse(load_base(spec, str(folder), tokenizer, dtype))

@@ -7,6 +7,8 @@ import safetensors
 import torch
 import transformers as hf
 
+from peft_kernels.checkpoint import pretrained
+
 _MODELS = {
     "classification": "AutoModelForSequenceClassification",
     "tagging": "AutoModelForTokenClassification",
@@ -50,11 +52,8 @@ def default_dtype() -> str:
 
 
 def load_tokenizer(name: str) -> Any:
-    tokenizer = hf.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of a folder with no tokenizer
+    if (tokenizer := pretrained.load_tokenizer(name)) is None:
         raise ValueError(f"{name} has no tokenizer files")
-    if tokenizer.pad_token is None:
-        tokenizer.pad_token = tokenizer.eos_token
     if tokenizer.pad_token is None:
         raise ValueError(f"the tokenizer of {name} has neither a padding token nor an end token to pad with")
     return tokenizer
@@ -62,19 +61,15 @@ def load_tokenizer(name: str) -> Any:
 
 def load_base(spec: Spec, name: str, tokenizer: Any, dtype: str) -> Any:
     """With a head for the task, in the place of any that it has."""
-    options: dict[str, Any] = {"dtype": getattr(torch, dtype), "trust_remote_code": False}
+    options: dict[str, Any] = {"dtype": getattr(torch, dtype)}
     if labels := dict(enumerate(spec.labels)):
         options |= {"id2label": labels, "label2id": {label: index for index, label in labels.items()}}
         options |= {"problem_type": "single_label_classification", "ignore_mismatched_sizes": True}
     try:
-        model, loading = getattr(hf, _MODELS[spec.kind]).from_pretrained(name, output_loading_info=True, **options)
+        model, made_up = pretrained.load_model(getattr(hf, _MODELS[spec.kind]), name, **options)
     except (ValueError, RuntimeError, safetensors.SafetensorError) as error:
         raise ValueError(f"{name} cannot be loaded for the task {spec.kind!r}: {str(error).splitlines()[0]}") from error
-    made_up = [*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])]
-    if labels:  # the head and its pooler train
-        made_up = [key for key in made_up if key.startswith(f"{model.base_model_prefix}.") and ".pooler." not in key]
-    if made_up:
-        raise ValueError(f"{name} lacks {len(made_up)} weights that its config calls for, such as {min(made_up)}")
+    pretrained.check_whole(name, pretrained.without_head(model, made_up) if labels else made_up)  # a head trains
     if labels or getattr(model.config, "pad_token_id", None) is None:  # a decoder's head finds the last token by it
         model.config.pad_token_id = tokenizer.pad_token_id
     return model

@@ -130,6 +130,8 @@ def of_call(registry: AdapterRegistry, names: Sequence[str], arguments: Argument
     """A loop of the user's own goes on from a cache, which keeps what was gathered until the adapters change."""
     if not registry.records:
         raise ValueError(f"{ADAPTER_NAMES} is given, but the model has no adapter from adapt or load")
+    if registry.selected == BASE:
+        raise ValueError(f"{ADAPTER_NAMES} is given inside disable_adapter; give a row the name {BASE!r} instead")
     made = MixedBatch(names, registry.unmixable, batch_size(arguments))
     if reason := registry.unmixable[registry.active]:
         raise ValueError(f"{reason}, and it is the active one; call pk.set_adapter first")

@@ -1,5 +1,6 @@
 """What a model holds of its adapters, and walks that leave them out, so that no cost grows with their number."""
 
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -33,6 +34,14 @@ class Record:
         return self.grid is not None and self.grid.train_backbone
 
 
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.disabled: list[AdapterRegistry] = []  # never assigned again: `torch.compile` would lose that
+
+
+thread = _Thread()
+
+
 class AdapterRegistry:
     """It holds paths and no modules, so it keeps none alive."""
 
@@ -42,6 +51,11 @@ class AdapterRegistry:
         self.frozen: set[str] = set()  # the parameters that did not train before the first adapter
         self.labels: dict[str, dict[str, object]] = {}  # of each adapter that is not active, and of the base
         self.unmixable: dict[str, str | None] = {}  # every adapter, with why a batch cannot mix it
+
+    @property
+    def selected(self) -> str:
+        """What a call from this thread runs: the active adapter, or under `disable_adapter` none."""
+        return BASE if any(registry is self for registry in thread.disabled) else self.active
 
 
 class Named(nn.ModuleDict):
@@ -66,7 +80,7 @@ def check_name(name: object) -> None:
 def choice_in(registry: AdapterRegistry) -> Any:
     """This pass's adapter, by name or as a `MixedBatch`. Outside a pass of its model, the active one."""
     context = current()
-    return context.adapter if context.state is not None and context.state.registry is registry else registry.active
+    return context.adapter if context.state is not None and context.state.registry is registry else registry.selected
 
 
 def choice_at(named: Named) -> Any:

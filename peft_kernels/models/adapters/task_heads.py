@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 from peft_kernels.models.adapters import mixed_batch
 from peft_kernels.models.adapters.registry import BASE, AdapterRegistry, Named, base_modules, base_parameters, choice_in
 from peft_kernels.models.patch import patch_set
+from peft_kernels.models.patch.hf_compat import Arguments
 from peft_kernels.models.patch.patch_set import Slot
 from peft_kernels.models.patch.state import STATE
 from peft_kernels.models.patch.torch_compat import children
@@ -100,10 +101,20 @@ def _cast_input(head: nn.Module, args: tuple[object, ...]) -> tuple[object, ...]
     return tuple(a.to(weight.dtype) if isinstance(a, Tensor) and a.is_floating_point() else a for a in args)
 
 
-def _mix(module: nn.Module, args: tuple[Tensor], output: Tensor) -> Tensor | None:
-    """In a mixed batch, each row gets its own adapter's layer."""
-    if not isinstance(batch := choice_in(BASE_HEAD[module].registry), mixed_batch.MixedBatch):
+def _as_base(module: nn.Module, args: tuple[Tensor], kwargs: Arguments) -> Tensor | None:
+    """On a shallow copy, since other threads go on calling the module."""
+    own = _own(module)
+    if not all(parameter.is_floating_point() for parameter in own.values()):  # quantised, and so never trained
         return None
+    twin = object.__new__(kind := patch_set.original_class(module))
+    vars(twin).update(vars(module) | {name: BASE_HEAD[module].values[name].to(like) for name, like in own.items()})
+    return kind.forward(twin, *args, **kwargs)
+
+
+def _mix(module: nn.Module, args: tuple[Tensor], kwargs: Arguments, output: Tensor) -> Tensor | None:
+    """In a mixed batch, each row gets its own adapter's layer. With no adapter, all get the base's."""
+    if not isinstance(batch := choice_in(BASE_HEAD[module].registry), mixed_batch.MixedBatch):
+        return _as_base(module, args, kwargs) if batch == BASE else None
     if not isinstance(module, nn.Linear):
         raise ValueError(f"the task head holds a {type(module).__name__}, and rows can differ in linear layers only")
     spares = children(module.get_submodule("spare_heads")) if "spare_heads" in children(module) else {}
@@ -115,4 +126,4 @@ def patch(spec: ModelSpec) -> None:
     for module in () if spec.model.adapter_record.trains_backbone else spec.task_head:
         patch_set.pre_hook(module, _cast_input)
     for module in holders(spec.model):
-        patch_set.post_hook(module, _mix)
+        patch_set.post_hook(module, _mix, with_kwargs=True)

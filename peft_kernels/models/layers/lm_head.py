@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from peft_kernels import ops
+from peft_kernels.models.adapters.registry import Named
 from peft_kernels.models.batch import positions
 from peft_kernels.models.batch.packing import Packing
 from peft_kernels.models.patch import dispatch, hf_compat, patch_set
@@ -22,6 +23,7 @@ from peft_kernels.ops.linear_cross_entropy.call import IGNORED
 from peft_kernels.ops.linear_cross_entropy.reference import losses_of_logits
 
 _OWNER = Slot[ModelState]("lm_head")
+_TRL_LOSS = "fused_lm_head"  # the keyword by which TRL's trainers ask for their chunked loss
 
 
 class Loss(NamedTuple):
@@ -57,12 +59,27 @@ def _check(model: PreTrainedModel, arguments: Arguments) -> None:
         "the model has a loss_function of its own": hf_compat.OWN_LOSS in vars(model),
         "the LM head has a hook or a forward of its own": dispatch.has_users_forward(matrix)
         or user_code.is_hooked(matrix),
-        "the trainer makes a chunked loss of its own": arguments.get("fused_lm_head"),
         "the rows have different LoRAs on the LM head": not isinstance(current().adapter, str)
         and hasattr(matrix, "lora"),
     }
     for reason in filter(reasons.get, reasons):
         raise ValueError(f"the loss cannot be fused, since {reason}; call pk.fuse(model, fused_loss=False)")
+
+
+def wants_loss(model: PreTrainedModel, arguments: Arguments) -> bool:
+    """Whether this call's loss is to be fused. TRL's trainers make theirs without logits, from the head's weight."""
+    options = STATE[model].options
+    if not arguments.get(_TRL_LOSS):
+        return options.fused_loss and model.training and arguments.get("labels") is not None
+    if options.label_smoothing:
+        raise ValueError("TRL makes a loss of its own, without label_smoothing; call pk.fuse(model, label_smoothing=0)")
+    matrix = model.get_output_embeddings()
+    if hasattr(matrix, "new_rows") or any(isinstance(child, Named) for child in matrix.children()):
+        raise ValueError(
+            "TRL's loss reads the LM head's weight alone, and would pass over the adapter or the new words on it; "
+            "train with transformers' Trainer, or leave the LM head as it is"
+        )
+    return False
 
 
 def plan_loss(model: PreTrainedModel, shifts: bool, arguments: Arguments, host: dict[str, Tensor]) -> HeadWork:
