@@ -36,7 +36,7 @@ def begin_call(module: nn.Module, args: Args, kwargs: Arguments) -> tuple[Args, 
     """At the model, its base model and each stack, since any of them can be the first to be called."""
     state, ctx = STATE[module], current()
     if ctx.state is not state or ctx.stack is not None:
-        ctx = ForwardContext(state, adapter=state.registry.active)
+        ctx = ForwardContext(state, adapter=state.registry.selected)
     if (names := kwargs.pop(mixed_batch.ADAPTER_NAMES, None)) is not None:
         ctx = ctx._replace(adapter=mixed_batch.of_call(state.registry, names, by_name(module, args, kwargs)))
     default = ctx.weights or (isinstance(module, PreTrainedModel) and module.config.output_attentions)
@@ -49,7 +49,7 @@ def _plan_call(model: PreTrainedModel, args: Args, kwargs: Arguments, compiled: 
     state, arguments, report = STATE[model], by_name(model, args, kwargs), list[str]()
     context.update(ctx := current()._replace(unpadding=None, head=None, verified=False, snapshots={}))
     fallback = "the model is compiled" if compiled else plan.call_fallback(model, arguments)
-    fuses_loss = state.options.fused_loss and model.training and arguments.get("labels") is not None
+    fuses_loss = lm_head.wants_loss(model, arguments)
     if fallback is None or fuses_loss:
         found = survey.survey(model)
         context.update(ctx := ctx if compiled else ctx._replace(verified=found.verified, snapshots=found.snapshots))

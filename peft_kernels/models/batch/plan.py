@@ -5,6 +5,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from peft_kernels.backends.trust import is_capturing
+from peft_kernels.models.adapters.registry import BASE
 from peft_kernels.models.batch import packing, positions, sequences
 from peft_kernels.models.batch.packing import Packing, Unpadding
 from peft_kernels.models.batch.positions import Host
@@ -91,7 +92,7 @@ def unpad(model: PreTrainedModel, head: Head, arguments: Arguments, host: Host, 
         report.append(f"{stack.entry.path}: {_described(own, index in in_place, need.reason)}")
     if prunes:
         report.append("the last layer ran on each row's first token")
-    first, inserted = packings[0], stacks[0].inserted
+    first, inserted = packings[0], 0 if current().adapter == BASE else stacks[0].inserted
     inside = Packing(_with_prompt(first.kept, inserted), on_gpu) if first and inserted else first
     firsts = Packing.of_columns(*first.shape, 1) if prunes and first else None
     for own in filter(None, (inside, *packings, firsts)):  # so that no layer copies from the host

@@ -15,7 +15,7 @@ from peft_kernels.backends.choice import is_traced
 from peft_kernels.methods import Delta, Primitive, Prompt
 from peft_kernels.models import forward
 from peft_kernels.models.adapters.mixed_batch import remembered
-from peft_kernels.models.adapters.registry import chosen, running
+from peft_kernels.models.adapters.registry import BASE, chosen, running
 from peft_kernels.models.batch.sequences import cache_in, is_packed, real_tokens
 from peft_kernels.models.batch.unpadding import map_states
 from peft_kernels.models.patch import context, patch_set
@@ -98,7 +98,7 @@ def _insert(host: PreTrainedModel, args: Args, kwargs: Arguments) -> tuple[Args,
 
 def _drop_inserted(module: nn.Module, args: Args, output: object) -> object:
     if (columns := current().columns) is None:
-        if chosen(module, "prompt") is None and current().observer is not None:  # the base model's keys are being read
+        if chosen(module, "prompt") is None and (current().observer is not None or current().adapter == BASE):
             return None
         raise RuntimeError("a stack with a prompt was called on its own; the model that embeds the tokens adds it")
     return map_states(output, lambda states: states if states.shape[1] == columns.shape[1] else _pick(states, columns))
@@ -106,6 +106,8 @@ def _drop_inserted(module: nn.Module, args: Args, output: object) -> object:
 
 def _append(layer: nn.Module, args: Args) -> Args:
     """For images and sound, whose positions are in the states already, so that the prompt may come last."""
+    if chosen(layer, "prompt") is None:
+        return args
     states, *rest = args
     if rest and rest[0] is not None:
         raise ValueError("attention_mask is given, but a prompt on patches takes none")
@@ -113,7 +115,7 @@ def _append(layer: nn.Module, args: Args) -> Args:
 
 
 def _drop_appended(count: int, stack: nn.Module, args: Args, output: Args) -> object:
-    length = output[0].shape[1] - count
+    length = output[0].shape[1] - (0 if current().adapter == BASE else count)
     return map_states(output, lambda states: states[:, :length])
 
 
