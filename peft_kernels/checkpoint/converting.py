@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import warnings
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -19,9 +19,6 @@ from peft_kernels.models.patch.state import STATE, locked, records
 from peft_kernels.models.patch.torch_compat import children, is_sharded
 from peft_kernels.models.peft_compat import check_module
 from peft_kernels.models.spec.model_spec import ModelSpec
-
-if TYPE_CHECKING:
-    from peft import PeftModel
 
 
 class _Adapter(NamedTuple):
@@ -66,7 +63,7 @@ def _undone_on_failure(model: nn.Module) -> Iterator[None]:
         raise
 
 
-def _wrapped(model: Any, adapters: dict[str, _Adapter], active: str) -> "PeftModel":
+def _wrapped(model: Any, adapters: dict[str, _Adapter], active: str) -> Any:
     import peft
 
     tuned: Any = None
@@ -76,7 +73,7 @@ def _wrapped(model: Any, adapters: dict[str, _Adapter], active: str) -> "PeftMod
             tuned = peft.get_peft_model(model, config, name)
         else:
             tuned.add_adapter(name, config)
-        result = peft.set_peft_model_state_dict(tuned, dict(adapter.content[files.PEFT_WEIGHTS]), name)
+        result: Any = peft.set_peft_model_state_dict(tuned, dict(adapter.content[files.PEFT_WEIGHTS]), name)
         if result.unexpected_keys:
             raise ValueError(f"peft has no place for the adapter's {result.unexpected_keys[0]}")
         for path, rate in adapter.dropouts.items():
@@ -86,7 +83,7 @@ def _wrapped(model: Any, adapters: dict[str, _Adapter], active: str) -> "PeftMod
     return tuned
 
 
-def to_peft(model: nn.Module) -> "PeftModel":
+def to_peft(model: nn.Module) -> Any:
     """Turn an adapted model's LoRA or DoRA into peft's, and return the `PeftModel`, fused and ready to train.
 
     Like `get_peft_model`, this changes the model in place and wraps it, so no weight of the base is copied. A model's
@@ -100,7 +97,7 @@ def to_peft(model: nn.Module) -> "PeftModel":
     if isinstance(model, peft.PeftModel) and not adapted_models(model):
         return model
     adapted = saving.the_adapted(model, "convert", "unload first")
-    if adapted is not model or any(map(is_sharded, base_modules(model))):
+    if not records(model) or any(map(is_sharded, base_modules(model))):
         raise ValueError("the model is wrapped, compiled or sharded; call to_peft before that")
     with locked(adapted):
         options, active, training = STATE[adapted].options, adapted.adapter_record.name, adapted.training

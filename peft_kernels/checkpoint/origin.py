@@ -1,5 +1,6 @@
 """What a saved adapter says of its base model: its name, its class and its labels."""
 
+import inspect
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -42,11 +43,13 @@ def class_named(name: object) -> Any:
     """None unless it is a model class of transformers, or an auto class for models."""
     if not isinstance(name, str) or not re.fullmatch(r"[A-Z]\w*", name):
         return None
-    kind = getattr(hf, name, None) or getattr(hf, name.removeprefix("FSDP"), None)  # FSDP2 renames a class
-    if not isinstance(kind, type):
+    kind: Any = getattr(hf, name, None) or getattr(hf, name.removeprefix("FSDP"), None)  # FSDP2 renames a class
+    if not inspect.isclass(kind):
         return None
     return (
-        kind if name.startswith("AutoModel") or (issubclass(kind, hf.PreTrainedModel) and kind.config_class) else None
+        kind
+        if name.startswith("AutoModel") or (issubclass(kind, hf.PreTrainedModel) and kind is not hf.PreTrainedModel)
+        else None
     )
 
 

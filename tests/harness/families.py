@@ -5,6 +5,7 @@ import tempfile
 
 import peft
 import pytest
+import tokenizers
 import torch
 import transformers as hf
 
@@ -91,6 +92,13 @@ def base(family="llama", like=None, **options):
     implementation = (sizes | options).get("attn_implementation")
     chosen = {"attn_implementation": implementation} if implementation else {}
     return auto.from_config(config(family, like, **options), **chosen)
+
+
+def tokenizer():
+    """Each number below 50 is the word with that id."""
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(50)}, "0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return hf.PreTrainedTokenizerFast(tokenizer_object=words, pad_token=str(PAD), eos_token="2")
 
 
 def quantised(model, dtype, device="cpu", compute=None, bits=4, double=False):

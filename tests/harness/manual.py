@@ -22,6 +22,8 @@ MODELS = {
     "google-bert/bert-base-uncased": _SIZES,
     "HuggingFaceTB/SmolLM2-135M-Instruct": _SIZES | {"num_key_value_heads": 1, "head_dim": 16},
     "google-t5/t5-small": {"d_model": 32, "d_ff": 128, "num_heads": 2, "num_layers": 2, "num_decoder_layers": 2},
+    "google/vit-base-patch16-224": _SIZES,
+    "openai/whisper-tiny": {"d_model": 36, "encoder_layers": 1, "decoder_layers": 1},
 }
 _MESSAGES = [
     (text.format(day), label)
@@ -35,12 +37,12 @@ _MESSAGES = [
 
 
 def shrink(name, folder):
-    """Saves a random model of the same class, with the real tokenizer."""
+    """Saves a random model of the same class, with the real tokenizer or processor."""
     config = hf.AutoConfig.from_pretrained(name, **MODELS[name])
     with torch.random.fork_rng([]):  # the same whichever page asks first
         torch.default_generator.manual_seed(0)
         getattr(hf, config.architectures[0])(config).save_pretrained(folder)
-    hf.AutoTokenizer.from_pretrained(name).save_pretrained(folder)
+    hf.AutoProcessor.from_pretrained(name).save_pretrained(folder)
 
 
 def _table(path, header, rows):
