@@ -176,6 +176,7 @@ def test_a_half_or_quantised_base_goes_from_a_config_to_peft(kind):
     base = base.bfloat16() if kind == "half" else families.quantised(base, torch.bfloat16)
     inputs, close = batch("bert"), {"rtol": 0, "atol": 0.1, "check_dtype": False}  # a few of bfloat16's steps
     plain = real_logits(base, inputs)
+    assert torch.equal(real_logits(pk.remove_adapter(pk.adapt(base, pk.LoRA(2)), "default"), inputs), plain)
     expected = real_logits(model := stirred(pk.adapt(base, lora_config("bert")), 0.2), inputs)
     assert (expected - plain).abs().max() > 0.5
     with pk.disable_adapter(model):

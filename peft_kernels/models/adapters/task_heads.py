@@ -89,7 +89,8 @@ def restore_base(spec: ModelSpec) -> None:
     dtype = next(p.dtype for p in base_parameters(spec.stacks[0].module).values() if p.is_floating_point())
     for module in holders(spec.model):
         for name, parameter in _own(module).items():
-            parameter.grad, parameter.data = None, BASE_HEAD[module].values[name].to(parameter.device, dtype)
+            if parameter.is_floating_point():  # a quantised pooler has not changed, and must keep its bytes
+                parameter.grad, parameter.data = None, BASE_HEAD[module].values[name].to(parameter.device, dtype)
     spec.model.config.update(STATE[spec.model].registry.labels[BASE])
 
 
