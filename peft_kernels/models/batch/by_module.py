@@ -68,15 +68,10 @@ def laid_out_as(x: Tensor, h: Tensor) -> Tensor:
     return x if x.shape == h.shape else x.reshape(h.shape)
 
 
-def _replicate(module: nn.Module) -> nn.Module:
-    return patch_set.rebind(getattr(type(module), torch_compat.REPLICATE)(module))
-
-
 def patch(spec: ModelSpec) -> None:
     """Around the call and not as hooks, which would keep a layer from being fused whole."""
     for stack in spec.stacks:
         for layer, layout in zip(stack.layers, stack.layouts, strict=False):
             for path, reads_encoder in layout.token_wise:
                 _READS_ENCODER[module := layer.get_submodule(path)] = reads_encoder
-                patch_set.override(module, torch_compat.CALL, _call)
-                patch_set.override(module, torch_compat.REPLICATE, _replicate)
+                patch_set.override_call(module, torch_compat.CALL, _call)

@@ -156,6 +156,16 @@ def override(module: nn.Module, name: str, function: Callable[..., object], last
         set_attributes(module, lasting, **{key: Override(module, key, method)})
 
 
+def _replicate(module: nn.Module) -> nn.Module:
+    return rebind(getattr(type(module), torch_compat.REPLICATE)(module))
+
+
+def override_call(module: nn.Module, name: str, function: Callable[..., object], lasting: bool = False) -> None:
+    """For a method that runs in a pass, so that a replica of `DataParallel` needs one of its own."""
+    override(module, name, function, lasting)
+    override(module, torch_compat.REPLICATE, _replicate, lasting)
+
+
 class Fused(nn.Module):
     """Gives one module another `forward`. A mixin derives from this, and `swap` puts it before the module's class."""
 
