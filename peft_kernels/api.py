@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from torch import Tensor, nn
 
-from peft_kernels.checkpoint import CheckpointError, from_pretrained, load, lora_config, merge, save, saving, to_peft
+from peft_kernels import checkpoint, models
+from peft_kernels.checkpoint import CheckpointError, from_pretrained, lora_config, saving, to_peft
 from peft_kernels.methods import Method
 from peft_kernels.models import (
     Family,
@@ -14,11 +15,9 @@ from peft_kernels.models import (
     SubLayer,
     explain,
     for_budget,
-    fuse,
     prefix_gates,
     register_family,
     runtime,
-    unfuse,
 )
 from peft_kernels.models.adapters import lifecycle
 from peft_kernels.models.adapters.disabling import disable_adapter
@@ -29,6 +28,7 @@ from peft_kernels.models.patch.state import locked, records
 from peft_kernels.models.peft_compat import check_module
 from peft_kernels.plots import tables
 from peft_kernels.prepare.selection import VocabularyReport
+from peft_kernels.sentence.entry_points import adds_adapter, changes, load, save
 
 if TYPE_CHECKING:
     from peft import LoraConfig
@@ -61,7 +61,10 @@ __all__ = [
 
 Model = TypeVar("Model", bound=nn.Module)
 
+fuse, unfuse, merge = changes(models.fuse, lambda model: model), changes(models.unfuse), changes(checkpoint.merge)
 
+
+@adds_adapter
 def adapt(
     model: Model,
     *methods: "Method | LoraConfig",
@@ -77,7 +80,7 @@ def adapt(
     `save_pretrained` writes the adapter alone. A call that fails changes nothing.
 
     Args:
-        model: of a known family, with any head or none.
+        model: with any head or none; or a `SentenceTransformer` or a `CrossEncoder`.
         methods: `Delta` values, presets such as `MAM()`, `Prompt`, `BitFit`, at most one `HyperGrid`, and at most
             one of peft's `LoraConfig`.
         name: appears in the new parameters' names. It joins the model's other adapters as the active one.
@@ -136,6 +139,7 @@ def set_adapter(model: Model, name: str) -> Model:
     return model
 
 
+@changes
 def remove_adapter(model: Model, name: str) -> Model:
     """Take an adapter off the model, and return the model. Without any, it is the base model again."""
     adapted = saving.the_adapted(model, "remove", "delete_adapter")

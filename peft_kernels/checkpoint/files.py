@@ -50,13 +50,14 @@ def need(folder: Path, *names: str) -> Path:
     return path
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, kind: type = dict) -> Any:
     try:
         content = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is damaged: it is not valid JSON ({error})") from error
-    if not isinstance(content, dict):
-        raise CheckpointError(f"{path} is damaged: it holds a {type(content).__name__}, not an object")
+    if not isinstance(content, kind):
+        wanted = "an object" if kind is dict else "an array"
+        raise CheckpointError(f"{path} is damaged: it holds a {type(content).__name__}, not {wanted}")
     return content
 
 

@@ -26,7 +26,8 @@ from peft_kernels.models.adapters import task_heads
 from peft_kernels.models.adapters.registry import base_parameters, base_state
 from peft_kernels.models.patch.dispatch import shared_out
 from peft_kernels.models.patch.state import Options, locked, records
-from peft_kernels.models.spec.model_spec import ModelSpec
+from peft_kernels.models.spec.families import FAMILIES
+from peft_kernels.models.spec.model_spec import ModelSpec, lacks_matrices
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -157,6 +158,14 @@ def load(
     return model
 
 
+def _plan(model: Any, saved: Saved, name: str) -> Plan:
+    """Version 0.1.0 adapted a model by its registered family, whatever matrices of that it lacked."""
+    plan = Plan(model, saved.methods, name, blank=True)
+    if not records(model) and lacks_matrices(model) and not plan.shapes(saved.name).keys() <= saved.tensors.keys():
+        return Plan(model, saved.methods, name, True, ModelSpec(model, FAMILIES[model.config.model_type]))
+    return plan
+
+
 def put(spec: ModelSpec, saved: Saved, name: str, options: Options, head: bool = True, check_base: bool = True) -> None:
     """The caller holds the model's lock."""
     model = spec.model
@@ -167,7 +176,7 @@ def put(spec: ModelSpec, saved: Saved, name: str, options: Options, head: bool =
             preparation.carry_out(model, saved, noises)
         return
     with preparation.with_room(model, saved):
-        plan, heads = Plan(model, saved.methods, name, blank=True), saving.head_keys(spec)
+        plan, heads = _plan(model, saved, name), saving.head_keys(spec)
         written = _once_each(model, _base_tensors(spec, saved, plan.shapes(saved.name), head), saved.is_ours)
         written = _beside_others(model, written, heads) if records(model) else written
         labels = labels_of(saved) if heads & set(written) else {}

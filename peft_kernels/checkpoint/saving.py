@@ -168,7 +168,7 @@ def _write(
         files.write(Path(folder), *checkpoint)
 
 
-def _is_rank_0() -> bool:
+def is_rank_0() -> bool:
     return not dist.is_available() or not dist.is_initialized() or dist.get_rank() == 0
 
 
@@ -181,7 +181,7 @@ def save(model: nn.Module, folder: Folder, name: str | None = None) -> None:
         name: of the adapter; by default the active one.
     """
     check_module(model)
-    writes, inner = _is_rank_0(), noisytune.unwrapped(model)
+    writes, inner = is_rank_0(), noisytune.unwrapped(model)
     if name is None and vocabulary.of(inner) and not adapted_models(model) and not peft_models(model):
         _write_vocabulary(inner, folder, writes)
     else:
@@ -225,7 +225,7 @@ def _save_pretrained(
             folders.append(name)
     if is_main_process and Path(save_directory, files.WEIGHTS).stat().st_size > largest:
         warnings.warn(f"the adapter is larger than {max_shard_size=}, but is saved as one file", stacklevel=3)
-    if push_to_hub and is_main_process and _is_rank_0():
+    if push_to_hub and is_main_process and is_rank_0():
         hub.push(Path(save_directory), folders, token, **options)
 
 

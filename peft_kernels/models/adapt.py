@@ -39,8 +39,11 @@ def _train_backbone(model: PreTrainedModel) -> None:
 class Plan:
     """With `blank`, the modules have shapes and no values until `fill`."""
 
-    def __init__(self, model: PreTrainedModel, methods: Iterable[Method], name: str, blank: bool = False) -> None:
-        self.spec, self.name, self.methods = ModelSpec.for_adapting(model), name, primitives(methods)
+    def __init__(
+        self, model: PreTrainedModel, methods: Iterable[Method], name: str, blank: bool = False,
+        spec: ModelSpec | None = None,
+    ) -> None:  # fmt: skip
+        self.spec, self.name, self.methods = spec or ModelSpec.for_adapting(model), name, primitives(methods)
         if not self.methods:
             raise ValueError("adapt needs at least one method, as in adapt(model, MAM())")
         check_name(name)

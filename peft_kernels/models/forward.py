@@ -22,7 +22,7 @@ from peft_kernels.models.layers import attention, lm_head
 from peft_kernels.models.layers.masks import TAKE_A_MASK
 from peft_kernels.models.layers.own_attention import OwnAttention
 from peft_kernels.models.patch import checkpointing, configs, context, hf_compat, torch_compat
-from peft_kernels.models.patch.context import KEYWORD, ForwardContext, LayerCall, current
+from peft_kernels.models.patch.context import KEYWORD, TASK_IDS, ForwardContext, LayerCall, current
 from peft_kernels.models.patch.hf_compat import Arguments
 from peft_kernels.models.patch.patch_set import patches, post_hook, pre_hook, set_attributes, swap
 from peft_kernels.models.patch.snapshot import SNAPSHOTS, Snapshots
@@ -44,6 +44,8 @@ def begin_call(module: nn.Module, args: Args, kwargs: Arguments) -> tuple[Args, 
         ctx = ForwardContext(state, adapter=state.registry.selected)
     if (names := kwargs.pop(mixed_batch.ADAPTER_NAMES, None)) is not None:
         ctx = ctx._replace(adapter=mixed_batch.of_call(state.registry, names, by_name(module, args, kwargs)))
+    if state.home is not None and TASK_IDS in kwargs:
+        ctx = ctx._replace(task_ids=kwargs.pop(TASK_IDS))
     default = ctx.weights or (isinstance(module, PreTrainedModel) and module.config.output_attentions)
     weights = bool(kwargs.get("output_attentions", default) or "attentions" in hf_compat.collected())
     context.enter(module, ctx._replace(backend=requested_backend(), weights=weights))

@@ -18,12 +18,11 @@ from peft_kernels.models.domain import vocabulary
 from peft_kernels.models.fused_layer import layer as fused_layer
 from peft_kernels.models.layers import attention, blocks, linear, lora
 from peft_kernels.models.patch import configs, context, hf_compat, patch_set, torch_compat
-from peft_kernels.models.patch.context import ForwardContext
+from peft_kernels.models.patch.context import TASK_IDS, ForwardContext
 from peft_kernels.models.patch.state import STACK, STATE, ModelState, Options, records
 from peft_kernels.models.peft_compat import lora as peft_lora
 from peft_kernels.models.spec.model_spec import ModelSpec, find_specs
 from peft_kernels.models.tuners import TUNERS
-from peft_kernels.models.tuners.hypergrid import TASK_IDS
 
 
 def options_for(model: nn.Module, **given: Any) -> Options:

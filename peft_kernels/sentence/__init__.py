@@ -35,7 +35,8 @@ def is_pipeline(model: object) -> bool:
 
 def transformers_in(model: nn.Module) -> list[Any]:
     """Their modules that hold a transformers model."""
-    return [m for m in base_modules(model) if _is(m, "Transformer")] if "sentence_transformers" in sys.modules else []
+    modules = base_modules(model) if "sentence_transformers" in sys.modules else ()
+    return [module for module in modules if _is(module, "Transformer")]
 
 
 def backbone(model: nn.Module) -> Any:

@@ -60,7 +60,9 @@ def candidates():
     masked = modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
     names = {
         "text to text": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
-        "text encoder": [name for name in modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES if name in masked],
+        "text encoder": [
+            name for name in modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES if name in masked
+        ],
         "text generation": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
         "images": ("beit", "clip", "convnext", "data2vec-vision", "deit", "dinov2", "ijepa", "siglip", "swin", "vit"),
         "sound": ("audio-spectrogram-transformer", "data2vec-audio", "hubert", "wav2vec2", "wavlm"),
@@ -109,7 +111,9 @@ def inputs_for(model, lengths=LENGTHS, left=False):
     if model.main_input_name == "pixel_values":
         return {"pixel_values": torch.randn(rows, 3, 32, 32)} | classes
     if model.main_input_name == "input_values":
-        return {"input_values": torch.randn(rows, *(36, 26) if hasattr(model.config, "num_mel_bins") else [2000])} | classes
+        return {
+            "input_values": torch.randn(rows, *(36, 26) if hasattr(model.config, "num_mel_bins") else [2000])
+        } | classes
     real = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
     ids = torch.randint(3, WORDS, real.shape).scatter(1, torch.tensor(lengths)[:, None] - 1, 2) * real
     labels = ids.masked_fill(~real, -100)

@@ -10,7 +10,7 @@ from transformers import Cache
 from peft_kernels.models.patch.hf_compat import CACHE_NAMES, Arguments
 from peft_kernels.ops.packing import vouch_for
 
-_TOKENS, _SIGNALS = ("input_ids", "inputs_embeds", "hidden_states"), ("pixel_values", "input_features")
+_TOKENS, _SIGNALS = ("input_ids", "inputs_embeds", "hidden_states"), ("pixel_values", "input_features", "input_values")
 _UNSEEN = -1000.0  # an additive mask this low leaves a key no weight; BERT's own code used -10000
 
 
@@ -38,11 +38,12 @@ def batch_size(arguments: Arguments) -> int | None:
 def tokens_shape(arguments: Arguments, masked: bool = False) -> tuple[int, int]:
     """B and S of a stack's call. Images and sound count as one token, or with `masked` as their mask says."""
     mask = arguments.get("attention_mask") if masked else None
-    name = next((name for name in (*_TOKENS, *_SIGNALS) if arguments.get(name) is not None), None)
+    states = (name for name, value in arguments.items() if isinstance(value, Tensor) and value.dim() == 3)
+    name = next((name for name in (*_TOKENS, *_SIGNALS, *states) if arguments.get(name) is not None), None)
     if name is None:
         raise ValueError(f"the call has none of {', '.join((*_TOKENS, *_SIGNALS))}")
     batch, length = arguments[name].shape[:2]
-    return batch, length if name in _TOKENS else 1 if mask is None else mask.shape[-1]
+    return batch, length if name not in _SIGNALS else 1 if mask is None else mask.shape[-1]
 
 
 def visible(mask: Tensor) -> Tensor:

@@ -32,6 +32,7 @@ class Loss(NamedTuple):
     smoothing: float
     softcap: float | None
     bias: Tensor | None  # that the model adds to the matrix's result
+    router: float  # the weight of a router's loss, where the model returns one
     as_tuple: bool  # whether the caller wants the model's output so
 
 
@@ -97,8 +98,9 @@ def plan_loss(model: PreTrainedModel, shifts: bool, arguments: Arguments, host: 
         labelled.pack(targets)[0].long(),
         labelled.count if divisor is None else divisor,
         STATE[model].options.label_smoothing,
-        getattr(config, "final_logit_softcapping", None),
+        getattr(config.get_text_config(), "final_logit_softcapping", None),
         None if bias is None else bias[0],
+        getattr(model, "router_aux_loss_coef", 0.0),
         not (config.return_dict if wanted is None else wanted),
     )
     return HeadWork(labelled, loss)
@@ -150,6 +152,8 @@ def with_loss(work: HeadWork, output: Any) -> object:
     """The model's output, with the fused loss in the place of its logits."""
     assert work.value is not None and work.loss is not None
     total = work.value.view(()).to(output["logits"].device)  # a device map has sent the outputs back to the inputs
+    if isinstance(aux := output.get("aux_loss"), Tensor):
+        total = total + work.loss.router * aux.to(total.device)
     output = type(output)(loss=total, **{name: value for name, value in output.items() if name != "logits"})
     return output.to_tuple() if work.loss.as_tuple else output
 

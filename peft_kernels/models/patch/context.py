@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from peft_kernels.models.tuners.hypergrid import Gating
 
 T = TypeVar("T")
-KEYWORD = "peft_kernels_context"
+KEYWORD, TASK_IDS = "peft_kernels_context", "task_ids"
 Plans = dict[Hashable, Any]
 
 
@@ -61,6 +61,7 @@ class ForwardContext(NamedTuple):
     adapter: "str | MixedBatch | None" = None
     verified: bool = False  # whether the layers were found to hold nothing of the user's, and replay as they ran
     snapshots: Mapping[nn.Module, "Snapshot"] = {}  # of the layers, where no code of the user's can change them
+    task_ids: Tensor | None = None  # HyperGrid's, where the model might not hand them down as a keyword
     weights: bool = False  # whether the attention's weights are asked for
     observer: Callable[..., None] | None = None  # called with each attention, its keys, values and mask, and λ
     unpadding: "Unpadding | None" = None

@@ -40,6 +40,7 @@ class FoundStack(Stack):
     causal: bool
     width: int
     hands_keywords: bool  # whether its keyword arguments reach every attention function
+    keeps_tokens: bool  # whether every layer gets `[rows, tokens, width]`, with the tokens of the call's mask
     states_alone: bool  # whether its layers take no tensor but the hidden states
     packs_layers: bool  # whether nothing was seen that keeps whole layers from running on packed rows
 

@@ -75,7 +75,11 @@ def _fuses_loss(stub: Stub, plain: PreTrainedModel, head: Head, labelled: Argume
     calls += [labelled | {levels.ROUTER: True}] if levels.has_router(plain) else []
     fused.training = plain.training = True  # and not their parts, which would drop out
     try:
-        return all(probe.agree(*(model(**call, return_dict=True).loss for model in (fused, plain))) for call in calls)
+        ours, theirs = (
+            torch.stack([model(**call, return_dict=True).loss for call in calls]) for model in (fused, plain)
+        )
+        added = len(calls) == 1 or probe.agree(ours.diff(), theirs.diff(), 0.1)  # it is too small to show in the sum
+        return probe.agree(ours, theirs) and added
     except Exception:  # code that reads the logits on its way to the loss
         return False
     finally:

@@ -128,9 +128,11 @@ def lacks_matrices(model: PreTrainedModel) -> bool:
 def _family(model: PreTrainedModel) -> Family | str:
     """Or why there is none. An adapter's modules lie where discovery once found room for them, so that stays."""
     state, family = STATE.get(model), FAMILIES.get(model.config.model_type)
+    if state is not None and state.family is not None and state.registry.records:
+        return state.family
     if state is not None and isinstance(state.family, FoundFamily):
         resized = state.fused and any(len(own.layers) != len(own.layouts) for own in _stacks(model, state.family))
-        if state.registry.records or not (resized or (family is not None and not lacks_matrices(model))):
+        if not resized and (family is None or lacks_matrices(model)):
             return state.family
     return discover(model) if family is None or lacks_matrices(model) else family
 
@@ -138,8 +140,8 @@ def _family(model: PreTrainedModel) -> Family | str:
 class ModelSpec:
     """It is made when needed, and no model holds one. Without stacks, `mismatch` says why."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
-        found = _family(model)
+    def __init__(self, model: PreTrainedModel, family: Family | None = None) -> None:
+        found = family or _family(model)
         self.model, self.undiscovered = model, found if isinstance(found, str) else None
         self.family = FAMILIES["llama"] if isinstance(found, str) else found
         self.stacks = [] if isinstance(found, str) else _stacks(model, found)

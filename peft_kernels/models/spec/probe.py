@@ -83,7 +83,7 @@ class StubOps(TorchFunctionMode):
             return args[0]
         if name == "gumbel_softmax":
             return args[0].softmax(kwargs.get("dim", -1))
-        if name != "normalize" and name.startswith(_DRAWS) or name.endswith(("uniform_", "normal_")):
+        if (name != "normalize" and name.startswith(_DRAWS)) or name.endswith(("uniform_", "normal_")):
             result = function(*args, **kwargs | {"generator": torch.Generator().manual_seed(0)})
             self.draws.append(result.numel())
             return result
@@ -158,7 +158,10 @@ def stub_copy(module: nn.Module, memo: dict[int, Any] | None = None) -> Any:
     if isinstance(stub, nn.ModuleList) and all(hasattr(layer, "gradient_checkpointing") for layer in stub):
         kinds = kinds_of(stub)
         parts = dict(list(parts.items())[: max(_LEAST_LAYERS, *(kinds.index(kind) + 1 for kind in kinds), 0)])
-    parts = {name: None if part is None else stub_copy(part, memo) for name, part in parts.items()}
+    real, parts = dict(parts), {name: None if part is None else stub_copy(part, memo) for name, part in parts.items()}
+    types = vars(config := vars(stub).get("config", stub)).get("layer_types") or ()
+    for name in (name for name, part in real.items() if isinstance(part, nn.ModuleList) and len(part) == len(types)):
+        vars(config)["layer_types"] = types[: len(parts[name])]  # some models go through the two together
     children(stub).clear()
     children(stub).update(parts)
     stub.training = False

@@ -17,7 +17,7 @@ from peft_kernels.models.batch.by_module import packing_in
 from peft_kernels.models.batch.sequences import Sequences, cache_in, tokens_shape
 from peft_kernels.models.layers import linear
 from peft_kernels.models.patch import patch_set
-from peft_kernels.models.patch.context import ForwardContext, current
+from peft_kernels.models.patch.context import TASK_IDS, ForwardContext, current
 from peft_kernels.models.patch.hf_compat import Arguments
 from peft_kernels.models.patch.state import LAYER, STACK, STATE
 from peft_kernels.models.spec.model_spec import ModelSpec
@@ -26,8 +26,6 @@ from peft_kernels.models.tuners.base import Site, Tuner, places
 from peft_kernels.models.tuners.bottleneck import note_input
 from peft_kernels.nn import HyperGate
 from peft_kernels.ops.arguments import check_each, check_shape, check_tensor
-
-TASK_IDS = "task_ids"
 
 
 class Gating(NamedTuple):
@@ -102,7 +100,11 @@ def _gating(grid: HyperGrid, stack: Any, arguments: Arguments, flattened: Tensor
         ids = _checked_ids(arguments.get(TASK_IDS), grid.tasks)
         checkpoints = stack.training and getattr(stack, "gradient_checkpointing", False)
         wanted = arguments.get("use_cache")
-        caches = causal and (stack.config.use_cache and not checkpoints if wanted is None else wanted)
+        caches = causal and (
+            getattr(getattr(stack, "config", None), "use_cache", False) and not checkpoints
+            if wanted is None
+            else wanted
+        )
         packs = causal and not caches and cache_in(arguments) is None  # as transformers' masks do
         positions = arguments.get("position_ids") if packs else None
         return Gating(sequences.of_tasks(mask, positions, batch, length, len(ids)), ids)
@@ -119,6 +121,7 @@ def _gating(grid: HyperGrid, stack: Any, arguments: Arguments, flattened: Tensor
 
 def _begin(gated: bool, stack: nn.Module, own: ForwardContext, arguments: Arguments) -> ForwardContext:
     grid = STATE[stack].registry.records[active := STATE[stack].registry.active].grid
+    arguments = {TASK_IDS: own.task_ids} | arguments
     if (grid is None or grid.tasks is None) and arguments.get(TASK_IDS) is not None:
         raise ValueError(f"{TASK_IDS} is given, but the model was not adapted with HyperGrid(tasks=...)")
     if grid is None or not gated or own.adapter != active:
@@ -189,6 +192,10 @@ class HyperGridTuner(Tuner[HyperGrid]):
     def check(self, spec: ModelSpec, method: HyperGrid, others: Sequence[Primitive]) -> None:
         for other in (other for other in others if isinstance(other, HyperGrid)):  # a pass finds its gates one way
             raise ValueError(f"{method} and {other} both want the FFN's second matrix")
+        if not all(getattr(stack.entry, "keeps_tokens", True) for stack in spec.stacks):
+            raise ValueError(
+                f"{method} gates each sequence, but the layers of {type(spec.model).__name__} reshape them"
+            )
         if getattr(spec.model.config, "chunk_size_feed_forward", 0):
             raise ValueError("chunk_size_feed_forward is set, and a chunk does not hold its first token; set it to 0")
         if method.tasks is None and spec.stacks[0].is_causal:

@@ -18,16 +18,18 @@ from peft_kernels.models.adapters.mixed_batch import remembered
 from peft_kernels.models.adapters.registry import BASE, chosen, running
 from peft_kernels.models.batch.sequences import cache_in, is_packed, real_tokens
 from peft_kernels.models.batch.unpadding import map_states
-from peft_kernels.models.patch import context, patch_set
-from peft_kernels.models.patch.context import ForwardContext, Prefix, current
+from peft_kernels.models.patch import configs, context, hf_compat, patch_set
+from peft_kernels.models.patch.context import TASK_IDS, ForwardContext, Prefix, current
 from peft_kernels.models.patch.hf_compat import Arguments
 from peft_kernels.models.patch.state import ATTENTION, HAS_PREFIX, STACK
+from peft_kernels.models.spec import probe
+from peft_kernels.models.spec.discovery.examples import examples
 from peft_kernels.models.spec.model_spec import ModelSpec, by_name, parameters_of
 from peft_kernels.models.tuners.base import Addition, Site, Tuner, hosts, placement
-from peft_kernels.models.tuners.hypergrid import TASK_IDS
 from peft_kernels.nn.vectors import PromptVectors
 
 Args = tuple[Tensor, ...]
+_LENGTHENED = {"input_ids", "attention_mask", "token_type_ids", "position_ids"}
 
 
 def _tokens(arguments: Arguments) -> Tensor:
@@ -126,9 +128,10 @@ def _prompt_keys(host: PreTrainedModel, task_ids: Tensor | None) -> dict[int, Pr
         found[ATTENTION[attention][1]] = Prefix(k[0], v[0]) if task_ids is None else Prefix(k, v)
 
     prompt = chosen(host, "prompt")(host.get_input_embeddings().weight)
-    kwargs: Arguments = {"inputs_embeds": prompt[None], "use_cache": False}
+    kwargs: Arguments = {"inputs_embeds": prompt[None].clone(), "use_cache": False}
     if task_ids is not None:  # each task's gates give the prompt other states
-        kwargs |= {"inputs_embeds": prompt.expand(len(task_ids), -1, -1), TASK_IDS: task_ids}
+        kwargs["inputs_embeds"] = prompt.repeat(len(task_ids), 1, 1)
+        kwargs |= {TASK_IDS: task_ids} if current().task_ids is None else {}
     if is_traced():  # without a mask transformers looks for packed sequences, by an op that ONNX lacks
         kwargs["attention_mask"] = torch.ones_like(kwargs["inputs_embeds"][..., 0], dtype=torch.long)
 
@@ -147,7 +150,7 @@ def _run_first(host: PreTrainedModel, args: Args, kwargs: Arguments) -> tuple[Ar
         return None
     arguments = by_name(host, args, kwargs)
     tokens, cache = _tokens(arguments), cache_in(arguments)
-    mask, ids = arguments.get("attention_mask"), arguments.get(TASK_IDS)
+    mask, ids = arguments.get("attention_mask"), arguments.get(TASK_IDS, current().task_ids)
     if isinstance(ids, Tensor) and ids.shape[:1] != tokens.shape[:1]:
         raise ValueError(f"{TASK_IDS} has shape {list(ids.shape)}; with a prompt it takes one id for each row")
     keys = remembered(cache if ids is None else None, f"prompt {current().adapter}", lambda: _prompt_keys(host, ids))
@@ -172,16 +175,42 @@ def _behind_prefixes(stack: nn.Module, own: ForwardContext, arguments: Arguments
     return own._replace(prefixes=prefixes, prompt=None)
 
 
+def _takes_embeddings(model: PreTrainedModel, path: str) -> bool:
+    """Whether the tokens are read by one table alone, and nothing else comes with them that has their length."""
+    stub, lookups, states = probe.stub_copy(model), list[Tensor](), list[Tensor]()
+    host, inputs = stub.get_submodule(path), next(examples(stub))
+    for config in configs.holders(stub).values():
+        hf_compat.set_attention_name(config, probe.implementation(config))
+
+    def embed(host: PreTrainedModel, args: Args, kwargs: Arguments) -> tuple[Args, Arguments]:
+        arguments = by_name(host, args, kwargs)
+        others = {name for name, value in arguments.items() if isinstance(value, Tensor)} - _LENGTHENED
+        if others or sum(ids.equal(arguments["input_ids"]) for ids in lookups) != 1:
+            raise ValueError("it reads more of its tokens than their embeddings")
+        return (), arguments | {"input_ids": None, "inputs_embeds": host.get_input_embeddings()(arguments["input_ids"])}
+
+    for table in (module for module in host.modules() if isinstance(module, nn.Embedding)):
+        table.register_forward_pre_hook(lambda table, args: lookups.extend(a for a in args if isinstance(a, Tensor)))
+    host.register_forward_hook(lambda host, args, output: states.append(output[0][0]))
+    with torch.no_grad(), probe.StubOps():
+        stub(**inputs)
+        host.register_forward_pre_hook(embed, with_kwargs=True)
+        stub(**inputs)
+    return probe.agree(states[1], states[0])
+
+
 def _fault(spec: ModelSpec) -> str | None:
     """Why a discovered model takes no prompt."""
     stack, host = spec.stacks[0], spec.embedder
     entry: Any = stack.entry
     if len(spec.stacks) > 1 + any(place.sublayer.kind == "cross" for place in spec.places):
         return "it has several stacks of layers, which are no encoder and decoder"
+    if not entry.keeps_tokens:
+        return "its layers reshape the tokens"
     if host is None:
         return None if entry.states_alone else "its layers take positions or a mask beside the patches"
-    if "inputs_embeds" not in parameters_of(type(host)) or not isinstance(host.get_input_embeddings(), nn.Embedding):
-        return "it takes no inputs_embeds in place of a plain table's"
+    if not probe.attempt(partial(_takes_embeddings, spec.model, spec.paths[host])):
+        return "in a probe, embeddings in place of its tokens gave other results"
     if not stack.is_causal:
         return None
     if not (entry.packs_layers and all(place.heads.plain for place in stack.attentions)):

@@ -113,29 +113,29 @@ def _stacks(model: PreTrainedModel, run: _Run) -> Iterator[FoundStack]:
         names = {layers: _path(owner.module, layers) for layers in lists}
         main, *beside = [(name, _by_layer(real.get_submodule(name), own, readings, run)) for own, name in names.items()]
         attentions = [found for reading in readings.values() for found in reading.attentions]
+        mask = run.inputs.get(f"{'decoder_' * (len(shapes) > 1)}attention_mask")
+        tokens = shapes[0] if mask is None else mask.shape
         causal = [found.causal for found in attentions]
         yield FoundStack(
             path, main[0], tuple(dict.fromkeys(own for layout in main[1] for own in layout.sublayers)),
             masked="attention_mask" in run.inputs or len(shapes) > 1, layouts=main[1], beside=tuple(beside),
             causal=any(causal) if causal else model.can_generate(), width=first.x.shape[-1],
             hands_keywords=bool(attentions) and all(found.whole for found in attentions),
+            keeps_tokens=all(call.x.shape[:2] == tokens and (call.x.dim() == 3 or mask is not None) for call in calls),
             states_alone=len(first.args) > 0 and len(list(tensors_in((first.args, first.kwargs)))) == 1,
             packs_layers=not beside and all(reading.packs for reading in readings.values()),
         )  # fmt: skip
 
 
 def _padding_fallback(stacks: tuple[FoundStack, ...], run: _Run) -> str | None:
-    masks = [run.inputs.get(f"{side}attention_mask") for side in ("", "decoder_")]
-    firsts = [next(iter(lists.values()))[0] for lists in _lists(run.trace).values()]
-    if masks[0] is None:
+    if "attention_mask" not in run.inputs:
         return "it reads no text with an attention_mask"
     if len(stacks) > 1 + any(own.kind == "cross" for own in stacks[-1].sublayers):
         return f"it has {len(stacks)} stacks of layers, which are no encoder and decoder"
-    if any(mask is not None and call.x.shape[:2] != mask.shape for call, mask in zip(firsts, masks, strict=False)):
+    if not all(stack.keeps_tokens for stack in stacks):
         return "its layers do not get the call's tokens as [rows, tokens, width]"
-    if any(
-        token_wise.fills_a_capacity(op) for call in firsts for op in (call.parent or call).ops if call.holds(op.call)
-    ):
+    layers = [call for lists in _lists(run.trace).values() for calls in lists.values() for call in calls]
+    if any(token_wise.fills_a_capacity(op) for layer in layers for op in layer.ops):
         return "its tokens compete for its experts"
     return None
 
