@@ -37,6 +37,12 @@ def _base(folder: Path, saved: dict[str, Any]) -> str:
     return name
 
 
+def _is_plain_lora(model: Any) -> bool:
+    """transformers opens the files of a DoRA too, but without its magnitudes."""
+    methods = [method for record in records(model).values() for method in record.methods]
+    return len(records(model)) == 1 and all(isinstance(m, Delta) and m.form == "lora" and not m.dora for m in methods)
+
+
 class Transformer(modules.Transformer):
     def _load_config(self, model_name_or_path: str, backend: str, config_kwargs: dict[str, Any]) -> tuple[Any, bool]:
         if (saved := _saved(folder := _folder(model_name_or_path, config_kwargs))) is None:
@@ -72,8 +78,8 @@ class Transformer(modules.Transformer):
     def save(self, output_path: str, *args: Any, **kwargs: Any) -> None:
         """The pipeline writes this module's class into its list next."""
         super().save(output_path, *args, **kwargs)
-        alone = len(records(self.model)) < 2
-        self.__class__ = ForPeft if alone and Path(output_path, files.PEFT_CONFIG).exists() else Transformer
+        for_peft = _is_plain_lora(self.model) and Path(output_path, files.PEFT_CONFIG).exists()
+        self.__class__ = ForPeft if for_peft or not records(self.model) else Transformer
 
 
 class ForPeft(Transformer):
@@ -97,7 +103,6 @@ def choose_class(module: Any) -> bool:
     """False for a subclass of the user's, which stays."""
     if type(module) not in (modules.Transformer, Transformer, ForPeft):
         return False
-    methods = [method for record in records(module.model).values() for method in record.methods]
-    plain = len(records(module.model)) == 1 and all(isinstance(own, Delta) and own.form == "lora" for own in methods)
-    module.__class__ = ForPeft if plain else Transformer if methods else modules.Transformer
+    ours = ForPeft if _is_plain_lora(module.model) else Transformer
+    module.__class__ = ours if records(module.model) else modules.Transformer
     return True

@@ -138,17 +138,17 @@ def rebind(module: nn.Module) -> nn.Module:
     return module
 
 
-def _with_overrides(kind: type, overrides: dict[str, _Unbound]) -> nn.Module:
-    module: nn.Module = object.__new__(kind)
+def _with_overrides(make: Callable[..., nn.Module], args: tuple[object, ...], overrides: dict[str, _Unbound]) -> Any:
+    module = make(*args)
     vars(module).update(overrides)
     return rebind(module)
 
 
-def _reduce(module: nn.Module, protocol: object) -> tuple[object, ...]:
+def _reduce(module: nn.Module, protocol: Any) -> tuple[object, ...]:
     """A copy, deep or not, gets overrides of its own."""
     state = module.__getstate__()
     own = {name: _Unbound(state.pop(name).function) for name, value in vars(module).items() if type(value) is Override}
-    return _with_overrides, (type(module), own), state
+    return _with_overrides, (*type(module).__reduce_ex__(module, protocol)[:2], own), state
 
 
 def override(module: nn.Module, name: str, function: Callable[..., object], lasting: bool = False) -> None:

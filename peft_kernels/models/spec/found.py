@@ -18,7 +18,7 @@ class Heads(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class FoundSubLayer(SubLayer):
-    width: int = 0  # of its input and its result; 0 where the two differ, so that no adapter fits
+    width: int = 0  # of its input and its result; 0 where no adapter fits between the two
     heads: Heads | None = None
     activated_half: int | None = None  # of an FFN whose one first matrix holds the gate and the up projection
 

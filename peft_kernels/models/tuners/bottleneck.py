@@ -116,7 +116,8 @@ class BottleneckTuner(Tuner[Delta]):
             elif method.after_norm and place.sublayer.norm is None:
                 raise ValueError(f"{method} needs the sub-layer's norm, and {spec.paths[place.module]} has none")
             elif not spec.width(place):
-                raise ValueError(f"{method} needs a result as wide as the input, unlike {spec.paths[place.module]}'s")
+                path = spec.paths[place.module]
+                raise ValueError(f"{method} needs one input and a result of its shape, and {path} has none")
             else:
                 make = partial(Adapter, spec.width(place), **options)
                 yield Site(place.at(place.sublayer.host_path(method.insertion)), method.insertion, make, (place,))

@@ -6,6 +6,7 @@ prompt's states depend on nothing else, so they are computed once, and their key
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn

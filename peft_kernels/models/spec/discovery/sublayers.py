@@ -88,7 +88,7 @@ class LayerReader:
             found = {"result": self.path(next(filter(self._once, later), last))}
             if not parent.holds(module) and len(parent.args) == 2 and parent.args[1] is x:
                 found["join"] = self.path(parent)
-        fits = _alike(x, h) and (first or "result" not in found)
+        fits = _alike(x, h) and ("result" not in found or (first and self._once(first[0])))
         return found | self._norm(x, h) | {"width": x.shape[-1] if fits else 0}
 
     def _sublayer(self, kind: str, module: Call, first: list[Call], last: Call | None, **more: Any) -> FoundSubLayer:
