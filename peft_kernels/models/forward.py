@@ -237,8 +237,8 @@ def _stub(model: PreTrainedModel, family: Family, head: Head | None) -> PreTrain
     if (matrix := model.get_output_embeddings()) is not None:  # with logits so large that a soft cap shows
         linear = next((part for part in matrix.modules() if isinstance(part, probe.LINEARS)), None)
         if not discovered or (linear is not None and not probe.has_own_code(linear)):
-            shape = probe.shape_of(linear) if discovered else (config.vocab_size, config.hidden_size)
-            memo[id(matrix)] = probe.StubLinear(*shape, gain=16)
+            out, width = probe.shape_of(linear) if discovered else (config.vocab_size, config.hidden_size)
+            memo[id(matrix)] = probe.StubLinear(out, width, gain=16)
     stub, state = probe.stub_copy(model, memo), ModelState()
     STATE[stub], state.family = state, family
     spec = ModelSpec(stub)

@@ -4,7 +4,6 @@ import warnings
 from typing import TypeVar
 
 from torch import nn
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from peft_kernels.backends.choice import FallbackWarning
 from peft_kernels.models import runtime
@@ -15,11 +14,6 @@ from peft_kernels.models.peft_compat import check_module, lora, peft_models, pre
 from peft_kernels.models.spec.model_spec import find_specs
 
 Model = TypeVar("Model", bound=nn.Module)
-
-
-def _calls_checkpointed_layers(module: nn.Module) -> bool:
-    lists = (child for child in module.children() if isinstance(child, nn.ModuleList))
-    return any(isinstance(layer, GradientCheckpointingLayer) for layers in lists for layer in layers)
 
 
 def fuse(
@@ -61,9 +55,7 @@ def fuse(
             runtime.install(part, state)
     patch_set.undo(rest)
     lora.fuse_layers(rest)
-    for module in filter(_calls_checkpointed_layers, rest):
-        patch_set.pre_hook(module, checkpointing.prepare_replay)
-        patch_set.patches(module).cleanups.append(checkpointing.remove_replay)
+    checkpointing.patch_callers(rest)
     for tuned in filter(prefix.has_prefix, peft_models(model)):
         if any(STACK.get(module) and prefix.can_share(module) for module in base_modules(tuned)):
             patch_set.override(tuned, "get_prompt", prefix.shared_prompt)

@@ -17,7 +17,7 @@ from peft_kernels.models.batch.survey import STACKS
 from peft_kernels.models.domain import vocabulary
 from peft_kernels.models.fused_layer import layer as fused_layer
 from peft_kernels.models.layers import attention, blocks, linear, lora
-from peft_kernels.models.patch import configs, context, hf_compat, patch_set, torch_compat
+from peft_kernels.models.patch import checkpointing, configs, context, hf_compat, patch_set, torch_compat
 from peft_kernels.models.patch.context import TASK_IDS, ForwardContext
 from peft_kernels.models.patch.state import STACK, STATE, ModelState, Options, records
 from peft_kernels.models.peft_compat import lora as peft_lora
@@ -152,6 +152,7 @@ def install(model: PreTrainedModel, state: ModelState) -> None:
     for module in spec.paths:
         linear.fuse_layer(module)
     forward.patch_stacks(spec)
+    checkpointing.patch_callers(spec.paths if spec.is_discovered else ())
     fused_layer.fuse_layers(spec)
 
 

@@ -122,6 +122,13 @@ def test_the_language_model_inside_a_multimodal_one(target, tmp_path):
     assert_alike(found, results(pk.load(pk.remove_adapter(model, "default"), tmp_path, unpad=False), with_images))
 
 
+def test_a_vision_tower_is_replayed_as_it_ran(target):
+    base, _, with_images = llava()
+    plain, fused = twins(under_peft(base), target)
+    fused.gradient_checkpointing_enable()
+    assert_same_results(fused, plain, with_images, share=1e-3)
+
+
 class OwnConfig(hf.PreTrainedConfig):
     model_type = "an_architecture_of_the_users"
     vocab_size, hidden_size, pad_token_id = 90, 24, 0

@@ -1,6 +1,6 @@
 """A tiny random model of any architecture in transformers, and what `fuse` and `adapt` make of it.
 
-`python tests/harness/architectures.py` sweeps them all, and writes the table in docs/models.md.
+`python -m harness.architectures`, run in tests/, sweeps them all, and writes the table in docs/models.md.
 """
 
 import contextlib

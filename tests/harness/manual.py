@@ -22,6 +22,8 @@ MODELS = {
     "google-bert/bert-base-uncased": _SIZES,
     "HuggingFaceTB/SmolLM2-135M-Instruct": _SIZES | {"num_key_value_heads": 1, "head_dim": 16},
     "google-t5/t5-small": {"d_model": 32, "d_ff": 128, "num_heads": 2, "num_layers": 2, "num_decoder_layers": 2},
+    "sentence-transformers/all-MiniLM-L6-v2": _SIZES,
+    "cross-encoder/ms-marco-MiniLM-L6-v2": _SIZES,
     "google/vit-base-patch16-224": _SIZES,
     "openai/whisper-tiny": {"d_model": 36, "encoder_layers": 1, "decoder_layers": 1},
 }

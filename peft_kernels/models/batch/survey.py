@@ -41,7 +41,7 @@ def stack_of(model: PreTrainedModel, stack: StackPlan) -> nn.Module:
     return model.get_submodule(path.partition(".")[2] if model is model.base_model and stack.under_head else path)
 
 
-def layers_of(model: PreTrainedModel, stack: StackPlan) -> nn.ModuleList:
+def layers_of(model: PreTrainedModel, stack: StackPlan) -> Any:
     return stack_of(model, stack).get_submodule(stack.entry.layers)
 
 

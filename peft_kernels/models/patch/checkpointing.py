@@ -1,19 +1,22 @@
 """Gradient checkpointing: a layer is replayed with the context of its own pass."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from peft_kernels.backends.choice import requested_backend, use_backend
 from peft_kernels.models.layers.masks import pattern_of
+from peft_kernels.models.patch import patch_set
 from peft_kernels.models.patch.context import KEYWORD, LayerCall, current, run
 from peft_kernels.models.patch.hf_compat import CHECKPOINT, checkpointed_layer
-from peft_kernels.models.patch.state import LAYER
+from peft_kernels.models.patch.state import LAYER, STACK
 from peft_kernels.ops import recipes
 
+_LISTS = nn.ModuleList, nn.Sequential
 _WANTS_GRADIENT = torch.empty(0, device="cpu", requires_grad=True)
 
 
@@ -40,7 +43,7 @@ class Replay:
             rest = iter(values[count:])
             prefixes = {key: prefix._replace(keys=next(rest), values=next(rest)) for key, prefix in own.items()}
             gating = context.gating and context.gating._replace(made=None)  # no cache is filled
-            replayed = context._replace(prefixes=prefixes, gating=gating)
+            replayed = context._replace(prefixes=prefixes if plan else context.prefixes, gating=gating)
             keywords = {KEYWORD: replayed} if KEYWORD in getattr(function, "keywords", ()) else {}
             given = (masks.get(place, value) for place, value in enumerate(values[:count]))
             if torch.compiler.is_compiling() and not (plan and plan.needs_call):  # a graph holds all that it read
@@ -57,8 +60,11 @@ class Replay:
 
 def _checkpointing(stack: nn.Module) -> list[nn.Module]:
     """In older code the stack holds the function, and not its layers."""
-    lists = (layers for layers in stack.children() if isinstance(layers, nn.ModuleList))
-    return [stack, *(layer for layers in lists for layer in layers if layer is not None)]
+    found = [stack]
+    for module in found:
+        own = module.children()
+        found += own if isinstance(module, _LISTS) else (m for m in own if module is stack and isinstance(m, _LISTS))
+    return found
 
 
 def prepare_replay(stack: nn.Module, args: object = ()) -> None:
@@ -67,6 +73,16 @@ def prepare_replay(stack: nn.Module, args: object = ()) -> None:
         checkpoint = vars(layer).get(CHECKPOINT)
         if checkpoint is not None and not isinstance(checkpoint, Replay):
             setattr(layer, CHECKPOINT, Replay(checkpoint))
+
+
+def patch_callers(modules: Iterable[nn.Module]) -> None:
+    """Of those that call checkpointed layers and are no stack, such as a vision tower."""
+    for module in modules:
+        if isinstance(module, _LISTS) or STACK.get(module):
+            continue
+        if any(isinstance(layer, GradientCheckpointingLayer) for layer in _checkpointing(module)[1:]):
+            patch_set.pre_hook(module, prepare_replay)
+            patch_set.patches(module).cleanups.append(remove_replay)
 
 
 def remove_replay(stack: nn.Module) -> None:

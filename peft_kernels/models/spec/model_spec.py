@@ -194,7 +194,7 @@ class ModelSpec:
         return entry.width if isinstance(entry, FoundStack) else self.model.config.hidden_size
 
     def matrices(self, stack: StackSpec, unordered: bool = False) -> list[tuple[int, nn.Module]]:
-        """A discovered stack's linear layers, each with the index of its layer; or those that `Layout` calls unordered."""
+        """A discovered stack's linear layers, or the unordered ones of them, each with the index of its layer."""
         found = []
         for path, layouts in (stack.entry.layers, stack.layouts), *getattr(stack.entry, "beside", ()):
             layers = map(torch_compat.unwrapped, stack.module.get_submodule(path).children())

@@ -38,7 +38,7 @@ def _hidden_prefix(rows: int, shape: tuple[int, int]) -> Prefix:
 
 def _is_plain(found: InterfaceCall) -> bool:
     """Under both implementations, since a user may switch, and with scores so large that a cap shows."""
-    module, options = found.call.module, found.options | {"dropout": 0.0}
+    module, options = found.call.module, dict(found.options, dropout=0.0)
     q, k, v = (gain * probe.values(*t[:1, :, :8].shape) for gain, t in zip((9, 4, 1), found.heads, strict=True))
     unknown = [name for name, value in options.items() if value is not None and name not in UNDERSTOOD]
     if unknown or q.shape[3] != v.shape[3] or k.shape[1] != v.shape[1]:
@@ -50,7 +50,7 @@ def _is_plain(found: InterfaceCall) -> bool:
             continue  # it is never replaced
         own = options | {"softcap": None} if name == "sdpa" else options  # SDPA has none
         theirs = function(module, q, k, v, torch.zeros(1, 1, q.shape[2], k.shape[2]), **own)[0]
-        more = {"scale": own.get("scaling"), "softcap": own.get("softcap")}
+        more: dict[str, Any] = {"scale": own.get("scaling"), "softcap": own.get("softcap")}
         ours: Any = ops.prefix_attention(q, k, v, None, None, position_bias=bias, **more)
         if (ours.transpose(1, 2) - theirs).abs().max() > 1e-3:
             return False
@@ -112,8 +112,8 @@ def _by_softmax(trace: Trace, softmax: Op, rows: int) -> Attention | None:
     before, after = ([op for op in some if _is_between_tokens(trace, op)] for some in (call.ops[:at], call.ops[at:]))
     if not (before and after):
         return None
-    (q, k), v = (operands(op.name, op.args, op.kwargs) for op in (before[0], after[0]))
-    weights, v = softmax.result, v[1]
+    (q, k), (_, v) = (operands(op.name, op.args, op.kwargs) for op in (before[0], after[0]))
+    weights = softmax.result
     causal = weights.shape[-2] == weights.shape[-1] and not weights.flatten(0, -3)[0, 0, 1:].any()
     shape = q.shape[:-2].numel() // rows, max(q.shape[-1], v.shape[-1])
     heads = Heads(shape, False, False, trace.origin(q).factor)

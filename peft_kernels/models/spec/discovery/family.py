@@ -106,7 +106,7 @@ def _stacks(model: PreTrainedModel, run: _Run) -> Iterator[FoundStack]:
         first = next(iter(lists.values()))[0]
         shapes = [tuple(first.x.shape[:2]), *shapes[:1]]
         config = next(call for call in reversed(trace.calls) if call.holds(first) and hasattr(call.module, "config"))
-        original = probe.implementation(config.module.config)  # type: ignore[arg-type]
+        original = probe.implementation(config.module.config)
         calls = [call for calls in lists.values() for call in calls]
         readings = {call.module: LayerReader(trace, call, shapes, original).read() for call in calls}
         real = model.base_model.get_submodule(path := _path(trace.calls[0].module.base_model, owner.module))  # type: ignore[arg-type]
@@ -147,7 +147,7 @@ def _heads(model: PreTrainedModel, run: _Run) -> dict[str, tuple[str, ...]]:
         return {"lm_head": ()}
     last = list(_lists(run.trace))[-1]
     later = [call for call in root.children if call.index > last.index and not last.holds(call)]
-    path = base_modules(model).get(matrix)  # type: ignore[arg-type]
+    path = base_modules(model).get(matrix)
     made = [call for call in run.trace.calls if run.trace.paths[call.module] == path]
     upstream = run.trace.origin(made[0].y).upstream if made else -1
     others = (call for call in later if any(c.is_matrix and not upstream >> c.index & 1 for c in call.walk()))

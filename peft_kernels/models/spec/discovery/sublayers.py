@@ -95,8 +95,8 @@ class LayerReader:
         inside = [call for call in first if call.parent is module and call.x is first[-1].x]
         shared = tuple(self.path(call).rpartition(".")[2] for call in inside if 1 < len(inside) <= MAX_PROJECTIONS)
         return FoundSubLayer(
-            kind, self.path(module), shared, inputs=tuple(map(self.path, first)), output=last and self.path(last),
-            **self._ending(module, first, last), **more,
+            kind, self.path(module), shared, inputs=tuple(map(self.path, first)), 
+            output=None if last is None else self.path(last), **self._ending(module, first, last), **more,
         )  # fmt: skip
 
     def _matrices_of(self, found: Attention) -> tuple[list[Call], Call | None]:
@@ -161,12 +161,12 @@ class LayerReader:
 
     def read(self) -> Reading:
         sublayers, matrices = list(map(self._attention, self.attentions)), [call.module for call in self.matrices]
-        for calls in self._between_attentions():
-            if (experts := self._experts(calls)) is not None:
+        for between in self._between_attentions():
+            if (experts := self._experts(between)) is not None:
                 sublayers.append(self._sublayer("ffn", experts, [], None))
                 lists = (own for own in experts.module.modules() if isinstance(own, (nn.ModuleList, nn.ModuleDict)))
                 matrices += [own for part in lists for own in part.modules() if isinstance(own, probe.StubLinear)]
-            elif dense := list(self._dense(calls)):
+            elif dense := list(self._dense(between)):
                 sublayers.append(max(reversed(dense), key=lambda found: found[0])[1])
         calls: dict[nn.Module, list[Call]] = {}
         for call in self.calls:
