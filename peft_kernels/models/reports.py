@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from peft_kernels.backends import choice
 from peft_kernels.models.adapters.registry import base_modules, containers, served
@@ -116,6 +117,13 @@ def _of_peft_layer(layer: Any, gathered: bool) -> tuple[str, str, str | None]:
     return method, backend, reason
 
 
+def _towers(spec: ModelSpec) -> Iterator[Any]:
+    """The parts of a multimodal model beside its language model."""
+    layers = {stack.layers[0] for stack in spec.stacks}
+    parts = (part for part in spec.model.base_model.children() if isinstance(part, PreTrainedModel))
+    return (part for part in parts if layers.isdisjoint(base_modules(part)))
+
+
 def _of_fusing(model: nn.Module, specs: list[ModelSpec], modules: list[nn.Module]) -> Iterator[Row]:
     gathered = not any(map(torch_compat.is_sharded, modules))
     configs = [tuned.active_peft_config for tuned in peft_models(model)]
@@ -133,6 +141,8 @@ def _of_fusing(model: nn.Module, specs: list[ModelSpec], modules: list[nn.Module
                 )
         if not spec.stacks:
             yield spec.model, "attention", str(hf_compat.attention_name(spec.model.config)), spec.mismatch
+        for tower in _towers(spec) if spec.is_discovered else ():
+            yield tower, "attention", str(hf_compat.attention_name(tower.config)), "a pass of text does not run it"
 
 
 def layers(model: nn.Module) -> list[Layer]:

@@ -259,5 +259,5 @@ def test_always_changes_nothing_for_a_head_that_we_know(target):
     plain, fused = twins(families.with_lora("bert"), target)
     assert_same_results(pk.fuse(fused, unpad="always"), plain, families.batch("bert"))
     assert pk.explain(fused).last_call[-1] == "the last layer ran on each row's first token"
-    with pytest.raises(ValueError, match="True, False or 'always'"):
+    with pytest.raises(TypeError, match="or 'always', not 'yes'"):
         pk.fuse(fused, unpad="yes")

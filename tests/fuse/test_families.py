@@ -209,15 +209,14 @@ def test_gemma3_with_a_vision_tower(target):
     }
     assert_same_results(fused, plain, inputs | image)
     assert ran(target, "attention") == 2
-    assert "the family 'siglip_vision_model' is unknown" in str(pk.explain(fused))
+    assert "a pass of text does not run it" in str(pk.explain(fused))
 
 
-def test_an_unknown_family_gets_its_lora_fused_and_its_attention_once_registered(target, monkeypatch):
+def test_a_registered_family_overrides_discovery(target, monkeypatch):
     plain, fused = twins(with_lora(model=base("granite", like="llama")), target)
     inputs = batch(device=target.device)
     assert_same_results(fused, plain, inputs)
-    assert (ran(target, "lora"), ran(target, "attention")) == (14, 0)
-    assert "the family 'granite' is unknown" in str(pk.explain(fused))
+    assert (ran(target, "lora"), ran(target, "attention")) == (8, 2)
 
     monkeypatch.setitem(families.FAMILIES, "granite", None)  # so that it is forgotten afterwards
     pk.register_family("granite", pk.Family((pk.Stack("", "layers", (pk.SubLayer("self", "attention"),)),)))
@@ -225,7 +224,7 @@ def test_an_unknown_family_gets_its_lora_fused_and_its_attention_once_registered
         assert "which the family 'granite' names" in str(pk.explain(pk.fuse(fused)))
     pk.register_family("granite", "llama")
     assert_same_results(pk.fuse(fused), plain, inputs)
-    assert (ran(target, "lora"), ran(target, "attention")) == (14 + 8, 2)
+    assert (ran(target, "lora"), ran(target, "attention")) == (8 + 8, 2 + 2)
 
 
 class Retriever(transformers.BertPreTrainedModel):

@@ -109,8 +109,8 @@ def test_a_call_that_fails_changes_nothing(methods, name, error, message):
 def test_models_that_cannot_be_adapted_are_named():
     with pytest.raises(TypeError, match="not Linear"):
         pk.adapt(torch.nn.Linear(2, 2), MAM)
-    with pytest.raises(ValueError, match=r"'electra'.*bert, roberta"), torch.device("meta"):
-        pk.adapt(transformers.ElectraModel(transformers.ElectraConfig()), MAM)
+    with pytest.raises(ValueError, match="the layers of ResNetModel were not found"), torch.device("meta"):
+        pk.adapt(transformers.ResNetModel(transformers.ResNetConfig(depths=[1] * 4)), MAM)
     with pytest.raises(ValueError, match="already has the adapter 'default'"):
         pk.adapt(adapted(), pk.Houlsby(4))
 

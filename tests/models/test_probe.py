@@ -75,11 +75,11 @@ def test_the_padding_guard_does_not_wait_for_a_gpu(monkeypatch):
 @ONCE
 @pytest.mark.may_launch_nothing
 def test_explain_opens_with_what_was_fused(target):
-    model = with_lora(model=hf.AutoModelForCausalLM.from_config(config("granite", like="llama")))
+    model = with_lora("bert", base("convbert", like="bert", embedding_size=32), target_modules=["query"])
     assert str(pk.explain(pk.fuse(model))).splitlines()[1:4] == [
-        "LoRA: fused in 14 of 14 layers, on cpu",
-        "attention: not fused: the family 'granite' is unknown; see pk.register_family",
-        "padding: kept, since no family is known",
+        "LoRA: fused in 2 of 2 layers, on cpu",
+        "attention: not fused: its code does not leave the attention to transformers' AttentionInterface",
+        "padding: kept, since in a probe, padded positions changed its results at real ones",
     ]
     model = pk.fuse(with_lora(alora_invocation_tokens=[3]), unpad=False)
     assert pk.explain(model).summary == (

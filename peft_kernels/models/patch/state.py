@@ -29,10 +29,8 @@ class Options:
     label_smoothing: float = 0.0
 
     def __post_init__(self) -> None:
-        if not isinstance(self.unpad, str):
-            check_flag("unpad", self.unpad)
-        elif self.unpad != "always":
-            raise ValueError(f"unpad is {self.unpad!r}; it must be True, False or 'always'")
+        if not isinstance(self.unpad, bool) and self.unpad != "always":
+            raise TypeError(f"unpad must be True or False, or 'always', not {self.unpad!r}")
         check_flag("fused_loss", self.fused_loss)
         check_rate("label_smoothing", self.label_smoothing)
         if self.label_smoothing and not self.fused_loss:

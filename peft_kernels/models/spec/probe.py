@@ -5,6 +5,7 @@ quick at any size, works on quantised, sharded and meta-device models, and leave
 """
 
 import copy
+import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -24,6 +25,7 @@ from peft_kernels.models.patch.torch_compat import children
 T = TypeVar("T")
 LINEARS = (nn.Linear, Conv1D)
 _DRAWS = ("rand", "bernoulli", "multinomial", "exponential_", "normal", "poisson", "geometric_", "cauchy_")
+_UNTELLING = re.compile(r"_(idx|index|id|number|num)$|^(training|gradient_checkpointing|is_swapped|peft_kernels.*)$")
 _LEAST_LAYERS = 2  # of a stub, so that it shows what one layer hands to the next
 
 
@@ -112,8 +114,7 @@ def implementation(config: PreTrainedConfig) -> str:
 def _kind_of(module: nn.Module) -> tuple[object, ...]:
     """Without the numbers that differ from layer to layer, such as its index."""
     own = ((name, value) for name, value in vars(module).items() if isinstance(value, (int, str)))
-    skipped = ("_idx", "_index", "_id", "_number", "_num", "training", "gradient_checkpointing", "is_swapped")
-    return original_class(module), *((n, v) for n, v in own if not (n.endswith(skipped) or "peft_kernels" in n))
+    return original_class(module), *((name, value) for name, value in own if not _UNTELLING.search(name))
 
 
 def kinds_of(layers: nn.Module) -> list[object]:

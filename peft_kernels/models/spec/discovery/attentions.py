@@ -38,7 +38,7 @@ def _hidden_prefix(rows: int, shape: tuple[int, int]) -> Prefix:
 
 def _is_plain(found: InterfaceCall) -> bool:
     """Under both implementations, since a user may switch, and with scores so large that a cap shows."""
-    module, options = found.call.module, dict(found.options, dropout=0.0)
+    module, options = found.call.module, dict[str, Any](found.options, dropout=0.0)
     q, k, v = (gain * probe.values(*t[:1, :, :8].shape) for gain, t in zip((9, 4, 1), found.heads, strict=True))
     unknown = [name for name, value in options.items() if value is not None and name not in UNDERSTOOD]
     if unknown or q.shape[3] != v.shape[3] or k.shape[1] != v.shape[1]:

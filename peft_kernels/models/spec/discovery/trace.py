@@ -136,7 +136,7 @@ class Trace(probe.StubOps):
         op = Op(name, args, kwargs, made[0], self._running[-1], self._in_interface)
         for call in self._running:
             call.ops.append(op)
-        if name == "detach" or name.endswith("_like") or name.startswith("new_"):
+        if name == "detach" or name.endswith("like") or name.startswith("new_"):
             return result
         origins = [self.origin(t) for t in tensors_in(args[:1] if name in _OF_THE_FIRST else (args, kwargs))]
         nearest, upstream, factor = frozenset[Call](), 0, origins[0].factor if origins else 1.0
