@@ -2,6 +2,7 @@
 
 import errno
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -20,6 +21,7 @@ from peft_kernels.checkpoint import (
 )
 from peft_kernels.checkpoint.files import CheckpointError, Folder, Tensors
 from peft_kernels.checkpoint.saved import Saved
+from peft_kernels.methods import Delta
 from peft_kernels.models import runtime
 from peft_kernels.models.adapt import Plan
 from peft_kernels.models.adapters import task_heads
@@ -159,11 +161,18 @@ def load(
 
 
 def _plan(model: Any, saved: Saved, name: str) -> Plan:
-    """Version 0.1.0 adapted a model by its registered family, whatever matrices of that it lacked."""
-    plan = Plan(model, saved.methods, name, blank=True)
-    if not records(model) and lacks_matrices(model) and not plan.shapes(saved.name).keys() <= saved.tensors.keys():
+    """The file says where its modules lie, where discovery would now put them elsewhere."""
+    plan, mark = Plan(model, saved.methods, name, blank=True), f".lora.{saved.name}."
+    wanted = plan.shapes(saved.name).keys()
+    if not records(model) and lacks_matrices(model) and not wanted <= saved.tensors.keys():
+        # Version 0.1.0 adapted a model by its registered family, whatever matrices of that it lacked.
         return Plan(model, saved.methods, name, True, ModelSpec(model, FAMILIES[model.config.model_type]))
-    return plan
+    loras = [method for method in saved.methods if isinstance(method, Delta) and method.form == "lora"]
+    held, found = ({key.partition(mark)[0] for key in keys if mark in key} for keys in (saved.tensors, wanted))
+    if not (plan.spec.is_discovered and saved.is_ours and len(loras) == 1 and held and held != found):
+        return plan
+    lora = replace(loras[0], site="all", targets=sorted(held), stacks=None, layers=None, attentions=None)
+    return Plan(model, [lora if method is loras[0] else method for method in saved.methods], name, blank=True)
 
 
 def put(spec: ModelSpec, saved: Saved, name: str, options: Options, head: bool = True, check_base: bool = True) -> None:

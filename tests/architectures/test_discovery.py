@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import json
 import weakref
 
 import peft
@@ -101,6 +102,44 @@ def test_layers_of_several_kinds_get_their_own_description():
     assert all(grad.any() for grad in results(stirred(model), inputs_for(model)).values())
 
 
+def test_no_lora_goes_on_a_weight_that_a_kernel_would_read():
+    assert {name.split(".")[4] for name in trainable(pk.adapt(tiny("mamba"), pk.LoRA(site="all")))} == {"in_proj"}
+
+
+@pytest.mark.parametrize("auto", [hf.AutoModelForSequenceClassification, hf.AutoModelForQuestionAnswering])
+@pytest.mark.parametrize("model_type", ["mt5", "mvp"])
+def test_cross_attention_is_found_under_any_head(model_type, auto):
+    spec = ModelSpec(auto.from_config(tiny(model_type).config))
+    assert [place.sublayer.kind for place in spec.stacks[1].places[:3]] == ["self", "cross", "ffn"]
+    assert spec.task_head
+
+
+@pytest.mark.parametrize("model_type", ["opt", "wav2vec2"])
+def test_layerdrop_would_lose_a_prompt(model_type):
+    with pytest.raises(ValueError, match="layerdrop"):
+        pk.adapt(tiny(model_type, layerdrop=0.1), pk.Prompt(2))
+
+
+def test_a_prompt_on_sound_takes_no_mask():
+    model, mask = pk.adapt(tiny("wav2vec2"), pk.Prompt(2)), torch.arange(2000) < torch.tensor([[2000], [900]])
+    with pytest.raises(ValueError, match="attention_mask is given"):
+        model(torch.randn(2, 2000), attention_mask=mask.long())
+
+
+@ONCE
+def test_a_norm_with_a_weight_that_it_does_not_use(target):
+    plain, fused = twins(families.with_lora(model=tiny("falcon_mamba"), target_modules=["in_proj"]), target)
+    assert_same_results(fused, plain, inputs_for(plain), share=1e-3)
+
+
+def test_a_saved_lora_keeps_its_matrices_when_discovery_finds_others(tmp_path):
+    model = stirred(pk.adapt(tiny("phi3"), pk.LoRA(targets="o_proj")))
+    pk.save(model, tmp_path)
+    saved = json.loads((path := tmp_path / "peft_kernels.json").read_text())
+    path.write_text(json.dumps(saved | {"methods": [saved["methods"][0] | {"targets": None}]}))
+    assert_same_results(pk.load(tiny("phi3"), tmp_path), model, inputs_for(model))
+
+
 def test_an_mlp_with_a_limit_is_not_taken_for_a_plain_one(monkeypatch):
     kind = hf.models.granite.modeling_granite.GraniteMLP
 
@@ -122,6 +161,8 @@ def test_an_mlp_with_a_limit_is_not_taken_for_a_plain_one(monkeypatch):
         ("gpt_oss", pk.Prefix(gated=False), "no plain softmax, as with sinks"),
         ("fnet", pk.MAM(), "needs an attention, and none was found"),
         ("longformer", pk.Prefix(), "other than one softmax"),
+        ("mpt", pk.Prefix(), "change with the amount of padding"),
+        ("mamba", pk.LoRA(targets=["in_proj", "dt_proj"]), "reads without calling it"),
         ("olmo2", pk.Pfeiffer(), "needs the sub-layer's norm"),
         ("xlm", pk.ParallelAdapter(), "one list of layers in a stack"),
         ("minimax", pk.Prompt(), "by more than plain attention"),

@@ -63,6 +63,14 @@ def test_generation_goes_on_from_the_cache(model_type):
     torch.testing.assert_close(cached, whole, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.newest
+def test_a_compiled_model_keeps_its_prefix():
+    model, _ = with_prefix(tiny("bloom", n_layer=1))
+    expected = results(model, inputs := inputs_for(model))
+    model.compile(backend="eager")
+    assert_alike(results(model, inputs), expected)
+
+
 def test_the_prefixs_weights_are_dropped_out_too():
     model, network = with_prefix(tiny("mpnet", attention_probs_dropout_prob=1.0))
     results(model.train(), inputs_for(model))

@@ -177,14 +177,21 @@ def _takes(model, *methods):
     return True
 
 
-def _check_adapt(base, methods):
-    """It trains, gives the same without its padding, and opens again."""
+def _padded(inputs, more):
+    filling = {"input_ids": 0, "attention_mask": 0} | ({"labels": -100} if inputs["labels"].dim() > 1 else {})
+    return inputs | {name: torch.nn.functional.pad(inputs[name], (0, more), value=n) for name, n in filling.items()}
+
+
+def _check_adapt(base, methods, ignores_padding):
+    """It trains, gives the same with any amount of padding, and opens again."""
     model, inputs = stirred(pk.adapt(copy.deepcopy(base), *methods)).eval(), inputs_for(base)
     if any(isinstance(method, pk.HyperGrid) for method in methods):
         inputs["task_ids"] = torch.arange(len(LENGTHS)) % 2
     found = _seeded(model, inputs)
     added = [found[name] for name in trainable(model) if ".default." in name]
     assert sum(grad is not None and bool(grad.any()) for grad in added) > 0.8 * len(added)
+    if ignores_padding:
+        torch.testing.assert_close(*(model(**_padded(inputs, more)).loss for more in (1, 9)), rtol=1e-5, atol=0)
     with tempfile.TemporaryDirectory() as folder:
         pk.save(model, folder)
         loaded = pk.load(copy.deepcopy(base), folder, unpad=False).eval()
@@ -209,7 +216,7 @@ def row(model_type, task):
     for method in _OTHERS if methods else ():
         methods += [method] * _takes(base, *methods, method)
     if methods:
-        _check_adapt(base, methods)
+        _check_adapt(base, methods, padding in ("layers", "modules"))
     return [f"`{model_type}`", task, padding, *("yes" if taken else "no" for taken in takes.values())]
 
 

@@ -157,6 +157,7 @@ def activation_of(module: nn.Module) -> str | None:
 
 def _probe_rms(stub: Any) -> _Rms | None:
     eps = next(name for name in ("variance_epsilon", "eps") if name in vars(stub))
+    stub.weight.data = probe.values(*stub.weight.shape)  # a buffer of ones would not show whether it is used
     x = probe.values(2, len(stub.weight)) * torch.tensor([[9.0], [1e-3]])  # where eps counts, and where it does not
     for shifted in (False, True):
         if probe.agree(F.rms_norm(x, x.shape[1:], stub.weight + shifted, getattr(stub, eps)), stub(x)):

@@ -190,6 +190,10 @@ class OwnAttention(Fused):
         rows = None if own is None or context.stack is None else own.of_attention(context.stack, place[0])
         if prefix is None and rows is None:
             return self.original(*args, **kwargs)
+        return self._in_mode(prefix, rows, args, kwargs)
+
+    @torch.compiler.disable
+    def _in_mode(self, prefix: Prefix | None, rows: PackedAttention | None, args: Any, kwargs: Arguments) -> Any:
         with AttentionMode(HEADS[self], prefix, rows) as mode:
             output = self.original(*args, **kwargs)
         if prefix is not None and not mode.is_done:

@@ -22,6 +22,7 @@ from peft_kernels.models.patch.hf_compat import Arguments
 from peft_kernels.models.patch.state import LAYER, STACK, STATE
 from peft_kernels.models.spec.model_spec import ModelSpec
 from peft_kernels.models.spec.probe import shape_of
+from peft_kernels.models.spec.weight_readers import is_read_directly
 from peft_kernels.models.tuners.base import Site, Tuner, places
 from peft_kernels.models.tuners.bottleneck import note_input
 from peft_kernels.nn import HyperGate
@@ -215,7 +216,8 @@ class HyperGridTuner(Tuner[HyperGrid]):
                 raise ValueError(
                     f"{method} needs the FFN's activation, which was not found in {spec.paths[place.layer]}"
                 )
-            if not linear.is_plain(matrix := place.at(place.sublayer.output)):
+            read = spec.is_discovered and is_read_directly(place.layer, place.sublayer.output)
+            if not linear.is_plain(matrix := place.at(place.sublayer.output)) or read:
                 raise ValueError(f"{method} needs a plain linear layer, but {spec.paths[matrix]} is a {type(matrix)}")
             yield Site(matrix, "hypergrid", partial(HyperGate, *shape_of(matrix), **options), (place,))
 

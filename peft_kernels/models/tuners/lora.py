@@ -11,6 +11,7 @@ from peft_kernels.models.adapters.registry import base_modules, running
 from peft_kernels.models.layers import dequantise, linear
 from peft_kernels.models.spec.model_spec import ModelSpec
 from peft_kernels.models.spec.probe import LINEARS, has_own_code, shape_of
+from peft_kernels.models.spec.weight_readers import is_read_directly
 from peft_kernels.models.tuners.base import Addition, Site, Tuner, all_matrices, hosts, places, tuner_of
 from peft_kernels.nn import LoRAUpdate
 
@@ -24,10 +25,14 @@ def _targeted(spec: ModelSpec, delta: Delta, in_scope: list[nn.Module]) -> Itera
         if not any(found):
             names = ", ".join(dict.fromkeys(spec.paths[matrix].rpartition(".")[2] for matrix in in_scope))
             raise ValueError(f"the target {target!r} matches no linear layer; the layers' matrices are {names}")
-        for matrix in () if found[0] else found[1]:
-            if spec.is_discovered and matrix not in spec.task_head + spec.lm_head and has_own_code(matrix):
-                raise ValueError(f"the target {spec.paths[matrix]} is a {type(matrix).__name__}, with code of its own")
         yield from found[0] or found[1]
+
+
+def _fault(spec: ModelSpec, matrix: nn.Module) -> str | None:
+    if is_read_directly(spec.model, spec.paths[matrix]):
+        return "whose weight the model reads without calling it"
+    unprobed = has_own_code(matrix) and all(matrix is not own for s in spec.stacks for _, own in spec.matrices(s))
+    return f"a {type(matrix).__name__}, which does more than multiply" if unprobed else None
 
 
 class LoraTuner(Tuner[Delta]):
@@ -51,6 +56,8 @@ class LoraTuner(Tuner[Delta]):
         for matrix in dict.fromkeys(matrices):
             if not isinstance(matrix, LINEARS):
                 raise ValueError(f"{method} needs a linear layer, but {spec.paths[matrix]} is a {type(matrix)}")
+            if spec.is_discovered and matrix not in spec.lm_head and (fault := _fault(spec, matrix)):
+                raise ValueError(f"{method} cannot go on {spec.paths[matrix]}, {fault}")
             yield Site(matrix, "lora", partial(LoRAUpdate, *reversed(shape_of(matrix)), **options))
 
     def check(self, spec: ModelSpec, method: Delta, others: Sequence[Primitive]) -> None:

@@ -107,14 +107,15 @@ def _drop_inserted(module: nn.Module, args: Args, output: object) -> object:
     return map_states(output, lambda states: states if states.shape[1] == columns.shape[1] else _pick(states, columns))
 
 
-def _append(layer: nn.Module, args: Args) -> Args:
+def _append(layer: nn.Module, args: Args, kwargs: Arguments) -> tuple[Args, Arguments] | None:
     """For images and sound, whose positions are in the states already, so that the prompt may come last."""
     if chosen(layer, "prompt") is None:
-        return args
+        return None
     states, *rest = args
-    if rest and rest[0] is not None:
-        raise ValueError("attention_mask is given, but a prompt on patches takes none")
-    return torch.cat([states, chosen(layer, "prompt")(states).expand(states.shape[0], -1, -1)], dim=1), *rest
+    if (rest and rest[0] is not None) or kwargs.get("attention_mask") is not None:
+        raise ValueError("attention_mask is given, but a prompt on patches or sound takes none")
+    prompt = chosen(layer, "prompt")(states).expand(states.shape[0], -1, -1)
+    return (torch.cat([states, prompt], dim=1), *rest), kwargs
 
 
 def _drop_appended(count: int, stack: nn.Module, args: Args, output: Args) -> object:
@@ -206,6 +207,10 @@ def _fault(spec: ModelSpec) -> str | None:
     entry: Any = stack.entry
     if len(spec.stacks) > 1 + any(place.sublayer.kind == "cross" for place in spec.places):
         return "it has several stacks of layers, which are no encoder and decoder"
+    settings = (getattr(part, "config", None) for part in (stack.module, spec.model))
+    drops = any(vars(own).get("layerdrop") for own in (stack.module, *filter(None, settings)))
+    if drops and (host is None or stack.is_causal):
+        return "layerdrop may skip the layers at which it joins; set that to 0"
     if not entry.keeps_tokens:
         return "its layers reshape the tokens"
     if host is None:
@@ -249,7 +254,7 @@ class PromptTuner(Tuner[Prompt]):
         stack, plan = spec.stacks[0], STACK[spec.stacks[0].module]
         for host, (prompt, _) in ((host, next(running(host, "prompt"))) for host in hosts(spec, "prompt")):
             if spec.embedder is None:
-                patch_set.pre_hook(host, _append)
+                patch_set.pre_hook(host, _append, with_kwargs=True)
                 patch_set.post_hook(stack.module, partial(_drop_appended, prompt.length))
             elif stack.is_causal:
                 patch_set.pre_hook(host, _run_first, with_kwargs=True)

@@ -71,7 +71,7 @@ def _of_encoder(model: PreTrainedModel, names: set[str]) -> Iterator[Arguments]:
 def examples(model: PreTrainedModel) -> Iterator[Arguments]:
     """To be tried in turn. Text alone comes first, so that of a multimodal model the language model runs."""
     names, rest = set(inspect.signature(type(model).forward).parameters), {}
-    if "decoder_input_ids" in names and (model.can_generate() or model is model.base_model):
+    if "decoder_input_ids" in names:
         rest = {name: t for name, t in _text(model.config, DECODER_TOKENS, "decoder_").items() if name in names}
     for inputs in _of_encoder(model, names):
         yield inputs | rest | ({"use_cache": False} if "use_cache" in names else {})

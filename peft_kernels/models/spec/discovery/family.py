@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from peft_kernels.models.adapters.registry import base_modules
@@ -18,17 +20,18 @@ from peft_kernels.models.spec import probe, user_code
 from peft_kernels.models.spec.discovery import token_wise
 from peft_kernels.models.spec.discovery.examples import examples
 from peft_kernels.models.spec.discovery.sublayers import LayerReader, Reading
-from peft_kernels.models.spec.discovery.trace import TRACED, Call, Trace, tensors_in
+from peft_kernels.models.spec.discovery.trace import TRACED, Call, Op, Trace, tensors_in
 from peft_kernels.models.spec.found import FoundFamily, FoundStack, Layout, heads_of
 
 _found: "weakref.WeakKeyDictionary[nn.Module, tuple[int, FoundFamily | str]]" = weakref.WeakKeyDictionary()
 _REPLACES = "is replaced by another module as the model runs"
+_SHIFTS = "gives scores that change with the amount of padding, beside which a prefix's share would too"
 
 
 class _Run(NamedTuple):
     trace: Trace
     inputs: Arguments
-    changed: bool  # whether the model replaced a module of its own
+    no_prefix: str | None  # why none of its attentions can take one
 
 
 def _run(model: PreTrainedModel, inputs: Arguments, marked: frozenset[str] | None = None) -> _Run:
@@ -38,7 +41,7 @@ def _run(model: PreTrainedModel, inputs: Arguments, marked: frozenset[str] | Non
         name = probe.implementation(config)
         hf_compat.set_attention_name(config, name if marked is None else TRACED[name])
     trace = Trace(stub, marked or frozenset()).run(stub, inputs)
-    return _Run(trace, inputs, set(base_modules(stub)) != set(trace.paths))
+    return _Run(trace, inputs, None if set(base_modules(stub)) == set(trace.paths) else _REPLACES)
 
 
 def _first_run(model: PreTrainedModel) -> _Run:
@@ -86,6 +89,28 @@ def _with_interface(model: PreTrainedModel, plain: _Run) -> _Run:
     return plain
 
 
+def _is_own_softmax(op: Op) -> bool:
+    """And not a router's."""
+    return op.name == "softmax" and op.result.dim() > 2 and not op.in_interface
+
+
+def _first_scores(trace: Trace) -> Iterator[Tensor]:
+    """Of each softmax that the model's own code computes: the first token's for itself."""
+    return (op.args[0].flatten()[0] for op in trace.calls[0].ops if _is_own_softmax(op))
+
+
+def _with_scores_checked(model: PreTrainedModel, run: _Run) -> _Run:
+    """A softmax does not notice a constant in a row of scores, such as MPT's bias has. A prefix beside them would."""
+    if run.no_prefix or "attention_mask" not in run.inputs or not (scores := list(_first_scores(run.trace))):
+        return run
+    pad = getattr(model.config.get_text_config(), "pad_token_id", None) or 0
+    text = {name: t for name, t in run.inputs.items() if name.endswith(("input_ids", "attention_mask"))}
+    longer = {name: F.pad(t, (0, 3), value=max(pad, 0) * name.endswith("ids")) for name, t in text.items()}
+    others = list(_first_scores(_run(model, run.inputs | longer, frozenset() if run.trace.interface else None).trace))
+    same = len(others) == len(scores) and probe.agree(torch.stack(others), torch.stack(scores), 1e-3)
+    return run if same else run._replace(no_prefix=_SHIFTS)
+
+
 def _path(outer: nn.Module, inner: nn.Module) -> str:
     return base_modules(outer)[inner]
 
@@ -93,8 +118,8 @@ def _path(outer: nn.Module, inner: nn.Module) -> str:
 def _by_layer(real: Any, layers: nn.ModuleList, readings: dict[nn.Module, Reading], run: _Run) -> tuple[Layout, ...]:
     """For every layer of the model, of which the stub has the first of each kind."""
     layouts = [readings[layer].layout if layer in readings else Layout() for layer in layers]
-    for index, layout in enumerate(layouts if run.changed else ()):
-        refused = (replace(own, heads=heads_of(own)._replace(no_prefix=_REPLACES)) for own in layout.sublayers)  # type: ignore[call-arg]
+    for index, layout in enumerate(layouts if run.no_prefix else ()):
+        refused = (replace(own, heads=heads_of(own)._replace(no_prefix=run.no_prefix)) for own in layout.sublayers)  # type: ignore[call-arg]
         layouts[index] = layout._replace(sublayers=tuple(refused))
     kinds = probe.kinds_of(real)
     return tuple(layouts[index if index < len(layouts) else kinds.index(kind)] for index, kind in enumerate(kinds))
@@ -172,7 +197,8 @@ def _home(model: PreTrainedModel, stacks: tuple[FoundStack, ...]) -> tuple[str, 
 def _discover(model: PreTrainedModel) -> FoundFamily | str:
     plain = _first_run(model)
     traced = model if type(plain.trace.calls[0].module) is original_class(model) else model.base_model
-    if not (stacks := tuple(_stacks(model, run := _with_interface(traced, plain)))):
+    run = _with_scores_checked(traced, _with_interface(traced, plain))
+    if not (stacks := tuple(_stacks(model, run))):
         return "a tiny input ran through no list of layers with linear layers in them"
     heads: dict[str, Any] = _heads(model, run)
     return FoundFamily(stacks, padding_fallback=_padding_fallback(stacks, run), home=_home(model, stacks), **heads)

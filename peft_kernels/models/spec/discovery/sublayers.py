@@ -13,6 +13,7 @@ from peft_kernels.models.spec.discovery.attentions import Attention, attentions
 from peft_kernels.models.spec.discovery.token_wise import Shape
 from peft_kernels.models.spec.discovery.trace import Call, Trace, tensors_in
 from peft_kernels.models.spec.found import FoundSubLayer, Layout
+from peft_kernels.models.spec.weight_readers import is_read_directly
 from peft_kernels.ops.lora_linear.call import MAX_PROJECTIONS
 
 _CHOICES = ("topk", "argmax", "max", "sort")  # by which a router picks experts
@@ -95,7 +96,7 @@ class LayerReader:
         inside = [call for call in first if call.parent is module and call.x is first[-1].x]
         shared = tuple(self.path(call).rpartition(".")[2] for call in inside if 1 < len(inside) <= MAX_PROJECTIONS)
         return FoundSubLayer(
-            kind, self.path(module), shared, inputs=tuple(map(self.path, first)), 
+            kind, self.path(module), shared, inputs=tuple(map(self.path, first)),
             output=None if last is None else self.path(last), **self._ending(module, first, last), **more,
         )  # fmt: skip
 
@@ -175,7 +176,8 @@ class LayerReader:
         def in_rows(matrix: nn.Module) -> bool:
             return matrix in calls and all(c.x.dim() > 2 and c.x.shape[:2] in self.shapes for c in calls[matrix])
 
-        sides, matrices = dict(self.alone), list(dict.fromkeys(matrices))
+        matrices = [own for own in dict.fromkeys(matrices) if not is_read_directly(self.layer.module, self.paths[own])]
+        sides = dict(self.alone)
         alone = {call.module: side for call, side in self.alone}
         alone = {own: side for own, side in alone.items() if all(sides.get(call) == side for call in calls[own])}
         layout = Layout(
