@@ -21,7 +21,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
 import peft_kernels as pk
-from peft_kernels.bench import timing
+from peft_kernels.bench import limits, timing
 
 ROWS, RANK = 32, 16
 
@@ -60,8 +60,7 @@ def main() -> None:
     masks = [side["attention_mask"] for batch in data for side in batch]
     tokens, layers = sum(int(mask.sum()) for mask in masks), plain[0].model.encoder
     weights = sum(p.numel() for p in layers.parameters() if p.dim() == 2 and not p.requires_grad)
-    square = torch.randn(2048, 2048)
-    rate = 2 * 2048**3 / min(timing.wall_seconds(lambda: square @ square, cpu) for _ in range(10))
+    rate = limits.measure_ceilings(cpu, torch.float32).flops
     limit = 4 * weights * tokens / len(data) / rate  # the frozen matmuls on real tokens, forward and backward
     print(f"padding: {1 - tokens / sum(mask.numel() for mask in masks):.0%}")
     for name, seconds in times.items():

@@ -223,7 +223,7 @@ def patch_stacks(spec: ModelSpec) -> None:
             pre_hook(module, begin_attention, with_kwargs=True)
     by_module.patch(spec)
     for place in spec.places:
-        if not (place.heads.interface or place.heads.no_prefix):
+        if place.heads.followed:
             swap(place.module, OwnAttention)
     if (matrix := spec.model.get_output_embeddings()) is not None:
         lm_head.patch(matrix, STATE[spec.model])
@@ -242,6 +242,7 @@ def _stub(model: PreTrainedModel, family: Family, head: Head | None) -> PreTrain
     stub, state = probe.stub_copy(model, memo), ModelState()
     STATE[stub], state.family = state, family
     spec = ModelSpec(stub)
+    probe.damp([layer for stack in spec.stacks for layer in stack.layers if discovered])
     ours = [id(place.module.config) for stack in spec.stacks for place in stack.at_interface if head is not None]
     for own in configs.holders(stub).values():
         name = probe.implementation(own) if discovered else "eager"

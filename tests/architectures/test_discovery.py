@@ -13,6 +13,7 @@ from harness import families
 from harness.architectures import inputs_for, tiny, under_peft
 from harness.families import assert_alike, assert_same_results, quantised, ran, results, stirred, twins
 from harness.state import pickled, snapshot, trainable
+from harness.tiers import quick
 
 import peft_kernels as pk
 from peft_kernels.models.adapt import Plan
@@ -70,11 +71,11 @@ def test_a_model_is_restored_copied_and_freed(model_type):
         gc.enable()
 
 
-@pytest.mark.parametrize(("model_type", "how"), [("phi3", "removed"), ("mixtral", "removed"), ("bloom", "removed")])
-def test_a_large_model_on_the_meta_device(model_type, how):
+@pytest.mark.parametrize("model_type", quick(["phi3", "bloom"], ["phi3", "bloom", "mixtral", "gemma4_text"]))
+def test_a_large_model_on_the_meta_device(model_type):
     with torch.device("meta"):
         model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(model_type))
-    assert pk.explain(pk.adapt(model, pk.MAM())).summary[-1] == f"padding: {how}"
+    assert pk.explain(pk.adapt(model, pk.MAM())).summary[-1] == "padding: removed"
 
 
 @ONCE

@@ -13,6 +13,7 @@ class Heads(NamedTuple):
     interface: bool = True  # whether it calls transformers' `AttentionInterface`, whatever the implementation's name
     plain: bool = True  # whether the function that it calls there is the softmax that our kernel computes
     query_scale: float = 1.0  # outside the interface: the factor that q has when it meets k
+    followed: bool = False  # outside the interface: whether an `AttentionMode` finds its softmax and its matmuls
     no_prefix: str | None = None  # why it cannot take one
 
 

@@ -26,6 +26,7 @@ T = TypeVar("T")
 LINEARS = (nn.Linear, Conv1D)
 _DRAWS = ("rand", "bernoulli", "multinomial", "exponential_", "normal", "poisson", "geometric_", "cauchy_")
 _UNTELLING = re.compile(r"_(idx|index|id|number|num)$|^(training|gradient_checkpointing|is_swapped|peft_kernels.*)$")
+_MOST_UNDAMPED = 8  # layers
 _LEAST_LAYERS = 2  # of a stub, so that it shows what one layer hands to the next
 
 
@@ -167,6 +168,14 @@ def stub_copy(module: nn.Module, memo: dict[int, Any] | None = None) -> Any:
     children(stub).update(parts)
     stub.training = False
     return memo.setdefault(id(module), stub)
+
+
+def damp(layers: list[nn.Module]) -> None:
+    """Through many layers of made-up weights, a rounding would grow to look like a fault. Smaller norms stop that."""
+    for parameter in (
+        p for layer in layers for p in layer.parameters() if p.dim() == 1 and len(layers) > _MOST_UNDAMPED
+    ):
+        parameter.data = parameter.data / 4
 
 
 def _stub_tensor(tensor: Tensor) -> Tensor:

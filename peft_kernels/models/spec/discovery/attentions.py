@@ -97,6 +97,11 @@ def _takes_prefix(call: Call, heads: Heads, rows: int) -> bool:
     return mode.is_done and probe.agree(found[0], expected[0])
 
 
+def _followed(call: Call, heads: Heads, rows: int) -> Heads:
+    followed = _holds(_takes_prefix, call, heads, rows)
+    return heads._replace(followed=followed, no_prefix=None if followed else _UNKNOWN)
+
+
 def _is_between_tokens(trace: Trace, op: Op) -> bool:
     """Whether it multiplies two activations."""
     if op.name not in (*MATMULS, "einsum"):
@@ -120,8 +125,7 @@ def _by_softmax(trace: Trace, softmax: Op, rows: int) -> Attention | None:
     names = [op.name for op in call.ops]
     shifts = any(op.name in ("max", "amax") and op.result.numel() < op.args[0].numel() for op in call.ops)
     usual = names.count("softmax") == 1 and "einsum" not in names and not shifts
-    if not (usual and shape[0] and _holds(_takes_prefix, call, heads, rows)):
-        heads = heads._replace(no_prefix=_UNKNOWN)
+    heads = _followed(call, heads, rows) if usual and shape[0] else heads._replace(no_prefix=_UNKNOWN)
     return Attention(call, (q, k, v), weights.shape[-1], causal, heads)
 
 
@@ -129,8 +133,7 @@ def _by_sdpa(trace: Trace, op: Op, rows: int) -> Attention:
     q, k, v, mask, causal = own_attention.sdpa_arguments(*op.args, **op.kwargs)[:5]
     causal = causal or (mask is not None and mask.shape[-2] > 1 and not visible(mask).flatten(0, -3)[0, 0, -1])
     heads = Heads((q.shape[1], max(k.shape[-1], v.shape[-1])), False, False)
-    fault = None if _holds(_takes_prefix, op.call, heads, rows) else _UNKNOWN
-    return Attention(op.call, (q, k, v), k.shape[-2], bool(causal), heads._replace(no_prefix=fault))
+    return Attention(op.call, (q, k, v), k.shape[-2], bool(causal), _followed(op.call, heads, rows))
 
 
 def _elsewhere(trace: Trace, layer: Call, rows: int, taken: list[Call]) -> Iterator[Attention | None]:

@@ -119,7 +119,8 @@ def _by_layer(real: Any, layers: nn.ModuleList, readings: dict[nn.Module, Readin
     """For every layer of the model, of which the stub has the first of each kind."""
     layouts = [readings[layer].layout if layer in readings else Layout() for layer in layers]
     for index, layout in enumerate(layouts if run.no_prefix else ()):
-        refused = (replace(own, heads=heads_of(own)._replace(no_prefix=run.no_prefix)) for own in layout.sublayers)  # type: ignore[call-arg]
+        change: Any = {"no_prefix": run.no_prefix} | ({"followed": False} if run.no_prefix == _REPLACES else {})
+        refused = (replace(own, heads=heads_of(own)._replace(**change)) for own in layout.sublayers)  # type: ignore[call-arg]
         layouts[index] = layout._replace(sublayers=tuple(refused))
     kinds = probe.kinds_of(real)
     return tuple(layouts[index if index < len(layouts) else kinds.index(kind)] for index, kind in enumerate(kinds))
