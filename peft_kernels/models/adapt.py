@@ -82,7 +82,7 @@ class Plan:
         """Raises unless the model has room for it."""
         model = self.spec.model
         sites = {key: (a.method, tuple(place.position for place in a.site.places)) for key, a in self.additions.items()}
-        unordered = {matrix for stack in self.spec.stacks for _, matrix in self.spec.matrices(stack, unordered=True)}
+        unordered = self.spec.unordered
         in_rows = all(getattr(stack.entry, "keeps_tokens", True) for stack in self.spec.stacks)
         rowless = [added.method for added in self.additions.values() if added.site.host in unordered or not in_rows]
         unmixable = next((own for own in self.methods if own in rowless or not tuner_of(own).mixes(own)), None)

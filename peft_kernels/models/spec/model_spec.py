@@ -203,6 +203,11 @@ class ModelSpec:
         return found
 
     @property
+    def unordered(self) -> set[nn.Module]:
+        """The linear layers whose input does not keep the batch's rows apart."""
+        return {matrix for stack in self.stacks for _, matrix in self.matrices(stack, unordered=True)}
+
+    @property
     def embedder(self) -> PreTrainedModel | None:
         """The module that turns the first stack's tokens into embeddings; None for images and sound."""
         owner = first if isinstance(first := self.stacks[0].module, PreTrainedModel) else self.model.base_model

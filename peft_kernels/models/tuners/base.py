@@ -84,6 +84,11 @@ def check_plain(spec: ModelSpec, method: object, place: Place) -> None:
         raise ValueError(f"{method} needs our attention kernel, but the attention of {spec.paths[place.module]} {how}")
 
 
+def _covers(method: Scope, stack: StackSpec, layer: int) -> bool:
+    wanted = method.scope["layers"]
+    return wanted is None or layer in wanted or layer - len(stack.layers) in wanted
+
+
 def all_matrices(spec: ModelSpec, method: Scope) -> list[nn.Module]:
     """Every linear layer within the method's scope. In a discovered family, some belong to no sub-layer."""
     found, wanted = places(spec, method, "all"), method.scope
@@ -96,7 +101,7 @@ def all_matrices(spec: ModelSpec, method: Scope) -> list[nn.Module]:
         for stack in spec.stacks
         for index, matrix in spec.matrices(stack)
         if stack.role in (wanted["stacks"] or [stack.role]) and matrix not in others
-        if wanted["layers"] is None or {index, index - len(stack.layers)} & set(wanted["layers"])
+        if _covers(method, stack, index)
     ]
 
 
@@ -131,7 +136,7 @@ def places(spec: ModelSpec, method: Scope, site: str) -> list[Place]:
         place
         for stack in stacks
         for place in stack.places
-        if wanted["layers"] is None or {place.position, place.position - len(stack.layers)} & set(wanted["layers"])
+        if _covers(method, stack, place.position)
         if site in (place.sublayer.site, "all") and place.sublayer.kind in kinds
         if place.sublayer.kind in ("ffn", *(wanted["attentions"] or kinds))
     ]

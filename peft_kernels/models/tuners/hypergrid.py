@@ -207,7 +207,7 @@ class HyperGridTuner(Tuner[HyperGrid]):
 
     def sites(self, spec: ModelSpec, method: HyperGrid) -> Iterator[Site]:
         options = {name: getattr(method, name) for name in ("variant", "rows", "cols", "tasks", "literal")}
-        unordered = {matrix for stack in spec.stacks for _, matrix in spec.matrices(stack, unordered=True)}
+        unordered = spec.unordered
         for place in places(spec, method, "ffn"):
             if place.sublayer.output is None or not unordered.isdisjoint(place.matrices):
                 what = "is a mixture of experts" if place.sublayer.output is None else "does not keep its rows apart"

@@ -160,12 +160,12 @@ def prefix_gates(model: nn.Module, **batch: Any) -> dict[str, Tensor]:
     A layer without one has zeros.
     """
     parts = adapted_models(model)
-    stacks = ModelSpec(parts[0]).stacks if parts else []
+    stacks = (spec := ModelSpec(parts[0])).stacks if parts else []
     owners = {place.module: stack for stack in stacks for place in stack.attentions}
     if not any(map(HAS_PREFIX.get, owners)):
         raise ValueError(f"{type(model).__name__} has no prefix from adapt or load")
     for place in (place for stack in stacks for place in stack.attentions if HAS_PREFIX.get(place.module)):
-        check_plain(ModelSpec(parts[0]), "prefix_gates", place)
+        check_plain(spec, "prefix_gates", place)
     gates, real = dict[str, Tensor](), torch.ones(())
 
     def note(attention: nn.Module, k: Tensor, v: Tensor, mask: Tensor | None, gate: Tensor) -> None:
