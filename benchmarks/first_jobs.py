@@ -24,7 +24,9 @@ from peft_kernels.cli.common import describe_machine
 DEVICE = torch.device(os.environ.get("DEVICE", "cuda"))
 SMALL = DEVICE.type == "cpu"
 BENCHMARKS = cases.SMOKE if SMALL else cases.GPU
-STEPS = [replace(step, narrow=True, layers=2) for step in gpu_cases.STEPS[:4]] if SMALL else gpu_cases.STEPS
+STEPS = [*gpu_cases.STEPS, *gpu_cases.SHARED_PROMPTS]
+if SMALL:
+    STEPS = [replace(step, narrow=True, layers=2) for step in (*gpu_cases.STEPS[:4], gpu_cases.SHARED_PROMPTS[0])]
 TEXT_MODEL = os.environ.get("TEXT_MODEL")  # a pretrained encoder, for the steps on real text
 Result = dict[str, Any]
 

@@ -80,13 +80,24 @@ void check_offsets(const char* name, const int32_t* offsets, Index sequences, In
       refuse("{} falls from {} to {}; it must hold rising offsets, not lengths", offsets[i], offsets[i + 1]);
 }
 
+void check_shared(const Attention& a) {
+  for (Index n = 0, most = 0; a.shared && n < a.sequences; ++n) {
+    if (a.shared[n] < 0 || a.shared[n] > most) {
+      const py::str message("shared_lengths[{}] is {}, but the sequence before has {} keys");
+      throw py::value_error(std::string(message.format(n, a.shared[n], most)));
+    }
+    most = Index(a.shared[n]) + a.cu_k[n + 1] - a.cu_k[n];
+  }
+}
+
 Attention attention_from(Reader& r, const py::tuple& items, bool forward) {
   Attention a;
   r.read(items, input(a.q, a.H, a.Sq, a.D), input(a.k, a.Hkv, a.Sk, a.D), a.v, input(a.prefix_k, a.L, a.D), a.prefix_v,
-         a.mask, a.bias, a.cu_q, a.cu_k, a.sequences, a.behind, a.ahead, a.scale, a.softcap, a.dropout, a.chunks,
-         a.splits, output_if(forward, a.out), a.lse, a.gate);
+         a.mask, a.bias, a.cu_q, a.cu_k, a.shared, a.sequences, a.behind, a.ahead, a.scale, a.softcap, a.dropout,
+         a.chunks, a.splits, output_if(forward, a.out), a.lse, a.gate);
   check_offsets("cu_seqlens", a.cu_q, a.sequences, a.Sq);
   check_offsets("cu_seqlens_k", a.cu_k, a.sequences, a.Sk);
+  check_shared(a);
   return a;
 }
 

@@ -72,6 +72,7 @@ def adapt(
     unpad: bool | Literal["always"] | None = None,
     fused_loss: bool | None = None,
     label_smoothing: float | None = None,
+    share_prompts: bool | None = None,
 ) -> Model:
     """Add methods to a transformers model, in place and already fused, and return it.
 
@@ -84,13 +85,15 @@ def adapt(
         methods: `Delta` values, presets such as `MAM()`, `Prompt`, `BitFit`, at most one `HyperGrid`, and at most
             one of peft's `LoraConfig`.
         name: appears in the new parameters' names. It joins the model's other adapters as the active one.
-        unpad, fused_loss, label_smoothing: as for `fuse`.
+        unpad, fused_loss, label_smoothing, share_prompts: as for `fuse`.
     """
     with locked(model):
-        options = runtime.options_for(model, unpad=unpad, fused_loss=fused_loss, label_smoothing=label_smoothing)
+        options = runtime.options_for(
+            model, unpad=unpad, fused_loss=fused_loss, label_smoothing=label_smoothing, share_prompts=share_prompts
+        )
         lora_config.plan_for(model, methods, name).carry_out(options)
         saving.attach(model)
-        runtime.warn_of_idle_options(model, options)
+        runtime.warn_of_idle_options(model, options, share_prompts)
     return model
 
 

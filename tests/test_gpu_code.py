@@ -51,6 +51,11 @@ SHAPES = [shortened(benchmark.problem) for benchmark in GPU]
 SHAPES += [
     replace(p, name=f"{p.name}, single", route="single") for p in SHAPES if isinstance(p, Lora) and p.dropouts[0]
 ]
+SHAPES += [
+    Attention(f"shared prompts, head size {size}", heads=8, kv_heads=2, size=size, prefix=prefix, causal=True,
+              packed=(576, 64, 64), shared=(0, 512, 512))
+    for size, prefix in ((64, 0), (128, 30))
+]  # fmt: skip
 SHAPES += [  # as peft keeps its adapters
     Lora(f"{width} → {outs}, float32 rank {r}", 64, width, outs, (r,) * len(outs), (0.1,) * len(outs), **_PEFT)
     for width, outs, r in [

@@ -27,6 +27,7 @@ struct Dropout {
 struct Attention {
   Tensor q, k, v, prefix_k, prefix_v, mask, bias;
   const int32_t *cu_q, *cu_k;  // null unless sequences are packed
+  const int32_t* shared;       // [sequences] or null: how many keys of the sequence before come ahead of its own
   Index sequences, H, Hkv, Sq, Sk, L, D;
   Index behind, ahead;  // how many keys a query sees on either side of its own position
   float scale, softcap;

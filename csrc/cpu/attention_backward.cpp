@@ -34,6 +34,7 @@ class Backward : AttentionTask {
   void run(Index task) {
     start(task);
     clear(whole(true));
+    if (a.shared) clear_part(g.d_k), clear_part(g.d_v);
     for (Index n = chunk; n < a.sequences; n += a.chunks) {
       enter(n);
       if (prefix_is_new()) prepare(whole(true));
@@ -41,7 +42,10 @@ class Backward : AttentionTask {
       clear(whole(false));
       for_each_block([&] { block(); });
       const Index slot = split * (a.cu_q ? 1 : a.sequences) + batch;
-      emit(whole(false), rows_of(g.d_k, slot, kv_head, k_start), rows_of(g.d_v, slot, kv_head, k_start));
+      if (a.shared)
+        add_to_part(d_k_, g.d_k, LN2), add_to_part(d_v_, g.d_v, 1);
+      else
+        emit(whole(false), rows_of(g.d_k, slot, kv_head, k_start), rows_of(g.d_v, slot, kv_head, k_start));
     }
     const Index slot = chunk * a.splits + split;
     emit(whole(true), rows_of(g.d_prefix_k, slot, kv_head), rows_of(g.d_prefix_v, slot, kv_head));
@@ -63,6 +67,26 @@ class Backward : AttentionTask {
   void emit(Tile all, Rows d_k, Rows d_v) {
     if (d_k.data) store_rows(d_k_.from(all.column), all.count, a.D, d_k, LN2);  // q carries scale * LOG2E
     if (d_v.data) store_rows(d_v_.from(all.column), all.count, a.D, d_v);
+  }
+
+  // Where sequences share keys, a task sums their gradient in a float32 part of its own.
+  Matrix part_of(const Tensor& grad) const {
+    return {(float*)rows_of(grad, chunk * a.splits + split, kv_head).data, grad.row};
+  }
+
+  void clear_part(const Tensor& grad) const {
+    if (grad.data) fill_zero(part_of(grad), a.Sk, Dw);
+  }
+
+  void add_to_part(Matrix from, const Tensor& grad, float factor) const {
+    if (!grad.data) return;
+    for_each_stretch([&, part = part_of(grad)](Index first, Index place, Index count) {
+      for (Index i = 0; i < count; ++i) {
+        const float* const own = from.row(Lw + place + i);
+        float* const sums = part.row(first + i);
+        for (Index d = 0; d < Dw; d += W) store(sums + d, load(sums + d) + load(own + d) * factor);
+      }
+    });
   }
 
   void block() {
@@ -169,12 +193,12 @@ class Backward : AttentionTask {
 // summed in order, so results repeat exactly.
 class Parts {
  public:
-  Parts(const Attention& a, const Tensor& grad, Index batch, Index length, Index count)
+  Parts(const Attention& a, const Tensor& grad, Index batch, Index length, Index count, bool even_one = false)
       : a(a),
         grad_(grad),
         batch_(batch),
         length_(length),
-        count_(grad.data && count > 1 ? count : 0),
+        count_(grad.data && (count > 1 || even_one) ? count : 0),
         stride_(round_up(a.D, W)),
         memory_(count_ * batch * a.Hkv * length * stride_) {}
 
@@ -213,8 +237,9 @@ void attention_backward(const Attention& a, const AttentionGrads& grads, int thr
   const Index B = a.cu_q ? 1 : a.sequences;
   const Index prefixes = grads.d_prefix_k.batch || grads.d_prefix_v.batch ? a.sequences : 1;
   const Index sharing = a.chunks * a.splits / prefixes;
-  const Parts d_k(a, grads.d_k, B, a.Sk, a.splits), d_prefix_k(a, grads.d_prefix_k, prefixes, a.L, sharing);
-  const Parts d_v(a, grads.d_v, B, a.Sk, a.splits), d_prefix_v(a, grads.d_prefix_v, prefixes, a.L, sharing);
+  const Index of_keys = a.shared ? a.chunks * a.splits : a.splits;
+  const Parts d_k(a, grads.d_k, B, a.Sk, of_keys, a.shared), d_prefix_k(a, grads.d_prefix_k, prefixes, a.L, sharing);
+  const Parts d_v(a, grads.d_v, B, a.Sk, of_keys, a.shared), d_prefix_v(a, grads.d_prefix_v, prefixes, a.L, sharing);
   AttentionGrads g = grads;
   g.d_k = d_k.target(), g.d_v = d_v.target(), g.d_prefix_k = d_prefix_k.target(), g.d_prefix_v = d_prefix_v.target();
   run_attention<Backward>(threads, a, g);

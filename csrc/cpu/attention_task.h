@@ -65,10 +65,11 @@ class AttentionTask {
         Lw(round_up(a.L, W)),
         columns(Lw + round_up(longest_keys(a), W)),
         stride(a.D <= 64 ? Dw : spread_stride(Dw)),
-        decoding(a.Sq * group <= FEW_ROWS * (a.cu_q ? a.sequences : 1)),
+        decoding(!a.shared && a.Sq * group <= FEW_ROWS * (a.cu_q ? a.sequences : 1)),
         q_memory_(BQ * stride),
         s_memory_(BQ * spread_stride(BK)),
         column_keys_(a.dropout.on ? group * columns : 0),
+        joined_memory_(a.shared ? 2 * columns * Dw : 0),
         q{q_memory_, stride},
         s{s_memory_, spread_stride(BK)} {}
 
@@ -84,12 +85,26 @@ class AttentionTask {
     q_start = a.cu_q ? a.cu_q[n] : 0;
     q_len = a.cu_q ? a.cu_q[n + 1] - q_start : a.Sq;
     k_start = a.cu_k ? a.cu_k[n] : 0;
-    k_len = a.cu_k ? a.cu_k[n + 1] - k_start : a.Sk;
+    shared_ = a.shared ? a.shared[n] : 0;
+    k_len = a.cu_k ? shared_ + a.cu_k[n + 1] - k_start : a.Sk;
     scanned_ = nullptr;
     for (Index g = 0; a.dropout.on && g < group; ++g) {
       const Stream stream(a.dropout, batch * a.H + kv_head * group + g);
       stream.column_keys(PREFIX_COLUMN, a.L, column_keys_ + g * columns);
       stream.column_keys(k_start, k_len, column_keys_ + g * columns + Lw);
+    }
+    if (shared_) join_keys();
+  }
+
+  // Calls `body(first, place, count)` for each stretch of the sequence's keys: `count` rows of k from `first` on are
+  // its keys from `place` on. Its own come first, and then those that it shares, from the last back.
+  template <class Body>
+  void for_each_stretch(Body body) const {
+    body(k_start, shared_, k_len - shared_);
+    for (Index n = sequence - 1, end = shared_; end > 0; --n) {
+      if (a.shared[n] >= end) continue;
+      body(a.cu_k[n], a.shared[n], end - a.shared[n]);
+      end = a.shared[n];
     }
   }
 
@@ -149,8 +164,8 @@ class AttentionTask {
   }
 
   Tile whole(bool on_prefix) const { return {on_prefix, 0, on_prefix ? a.L : k_len, on_prefix ? 0 : Lw}; }
-  Rows keys_of(Tile tile) const { return of_tile(tile, a.prefix_k, a.k); }
-  Rows values_of(Tile tile) const { return of_tile(tile, a.prefix_v, a.v); }
+  Rows keys_of(Tile tile) const { return of_tile(tile, a.prefix_k, a.k, 0); }
+  Rows values_of(Tile tile) const { return of_tile(tile, a.prefix_v, a.v, 1); }
   Rows row_of(const Tensor& t, const Query& query) const { return rows_of(t, batch, query.head, query.position); }
   bool prefix_is_new() const { return sequence == chunk || a.prefix_k.batch || a.prefix_v.batch; }
 
@@ -187,7 +202,7 @@ class AttentionTask {
   Lookahead ahead;
 
  private:
-  Buffer q_memory_, s_memory_, column_keys_;
+  Buffer q_memory_, s_memory_, column_keys_, joined_memory_;
 
  protected:
   const Matrix q;  // [rows, D], scaled so that its products are base-2 scores
@@ -197,13 +212,31 @@ class AttentionTask {
   static Index longest_keys(const Attention& a) {
     if (!a.cu_k) return a.Sk;
     Index longest = 0;
-    for (Index n = 0; n < a.sequences; ++n) longest = max(longest, a.cu_k[n + 1] - a.cu_k[n]);
+    for (Index n = 0; n < a.sequences; ++n)
+      longest = max(longest, (a.shared ? Index(a.shared[n]) : 0) + a.cu_k[n + 1] - a.cu_k[n]);
     return longest;
   }
 
-  Rows of_tile(Tile tile, const Tensor& prefix, const Tensor& real) const {
-    return tile.on_prefix ? rows_of(prefix, sequence, kv_head, tile.first)
-                          : rows_of(real, batch, kv_head, k_start + tile.first);
+  // One head's keys (0) or values (1), of a sequence that shares some.
+  Matrix joined(Index side) const { return {joined_memory_ + side * columns * Dw, Dw}; }
+
+  void join_keys() {
+    for_each_stretch([&](Index first, Index place, Index count) {
+      load_rows(rows_of(a.k, 0, kv_head, first), count, a.D, joined(0).from(place));
+      load_rows(rows_of(a.v, 0, kv_head, first), count, a.D, joined(1).from(place));
+      for (Index g = 0; a.dropout.on && g < group; ++g) {
+        const Stream stream(a.dropout, kv_head * group + g);
+        for (Index j = 0; j < count; ++j) {
+          const uint32_t key = stream.column_key(first + j);
+          __builtin_memcpy(column_keys_ + g * columns + Lw + place + j, &key, sizeof key);
+        }
+      }
+    });
+  }
+
+  Rows of_tile(Tile tile, const Tensor& prefix, const Tensor& real, Index side) const {
+    if (tile.on_prefix) return rows_of(prefix, sequence, kv_head, tile.first);
+    return shared_ ? joined(side).from(tile.first).as_rows() : rows_of(real, batch, kv_head, k_start + tile.first);
   }
 
   void expect_queries(const Tensor& t, Index n, Index first) {
@@ -256,6 +289,7 @@ class AttentionTask {
 
   Index first_ = 0, following_ = 0, size_ = 0;  // where this block and the next begin, and their full size
   Index lo_ = 0, hi_ = 0;                       // the keys that some query of the block sees
+  Index shared_ = 0;                            // of the sequence's k_len keys, those that earlier sequences hold
   const char* scanned_ = nullptr;
   Visible last_scan_{};
 };

@@ -24,6 +24,8 @@ class Stream {
 
   uint32_t row_key(Index row) const { return mix(row_ + uint32_t(row)) | 1; }
 
+  uint32_t column_key(Index column) const { return mix(col_ + uint32_t(column)) | 1; }
+
   // The keys of columns [first, first + n), up to a whole vector. They travel in a buffer of floats.
   void column_keys(Index first, Index n, float* keys) const {
     for (Index j = 0; j < n; j += W) store(keys + j, (Vec)(mix((Words)lanes() + (col_ + uint32_t(first + j))) | 1));

@@ -66,6 +66,10 @@ STEPS = (
     replace(_DENSE, name="Llama 1B, LoRA, 8 × 512, autocast", autocast=True),
     replace(_BANKING, name="RoBERTa-base, LoRA, Banking77, 1024 rows", rows=1024, target=None),
 )
+SHARED_PROMPTS = tuple(
+    replace(_DENSE, name=f"Llama 1B, LoRA, {words}", rows=rows, target=None, groups=groups)
+    for words, rows, groups, _ in step_cases.SHARED_PROMPTS
+)
 
 
 def config_of(step: GpuStep) -> Any:
@@ -94,6 +98,10 @@ def ours(step: Step, base: Any) -> Any:
     return _stirred(step_worker.with_ours(base, step.method, None))
 
 
+def ours_unshared(step: Step, base: Any) -> Any:
+    return _stirred(step_worker.with_ours(base, step.method, "shared prompts"))
+
+
 def peer(step: Step, base: Any) -> Any:
     """peft has no MAM, so its LoRA on q and v stands beside that."""
     return _stirred(step_worker.with_peft(base, step.generates))
@@ -109,12 +117,15 @@ CONTENDERS: dict[str, Prepare] = {OURS: ours, PEFT: peer}  # of every step
 def contenders(step: GpuStep, on_gpu: bool = True) -> tuple[dict[str, Prepare], dict[str, str]]:
     """Ours and the peers; and each peer that is absent, with the reason."""
     reason = liger.absence(CONFIGS[step.model]["model_type"]) if on_gpu else "Liger-Kernel needs a GPU"
-    return (CONTENDERS | {liger.NAME: peer_with_liger}, {}) if reason is None else (CONTENDERS, {liger.NAME: reason})
+    found = CONTENDERS | ({"ours without shared prompts": ours_unshared} if step.groups else {})
+    return (found | {liger.NAME: peer_with_liger}, {}) if reason is None else (found, {liger.NAME: reason})
 
 
 def examples(step: GpuStep, count: int) -> list[Example]:
     """Random tokens, for `count` batches."""
     draw, tokens, found = random.Random(0), range(3, config_of(step).vocab_size), list[Example]()
+    if step.groups is not None:
+        return step.groups.examples(count * step.rows, lambda length: draw.choices(tokens, k=length))
     for length in draw.choices(LENGTHS[step.data], k=count * (2 if step.narrow else step.rows)):
         ids = draw.choices(tokens, k=2 + length % 7 if step.narrow else length)
         found.append((ids, ids if step.generates else draw.randrange(CLASSES)))

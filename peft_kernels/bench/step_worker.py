@@ -35,6 +35,7 @@ def with_peft(model: Any, generates: bool) -> Any:
 def with_ours(model: Any, method: str, without: str | None) -> Any:
     pk, generates = importlib.import_module("peft_kernels"), method == "lora on all"
     options = {"unpad": without != "unpadding", "fused_loss": generates and without != "the fused loss"}
+    options |= {"share_prompts": False} if without == "shared prompts" else {}
     if method == "mam":
         pk.adapt(model, pk.MAM(prefix_length=16, rank=16, scale=2.0), **options)
     else:

@@ -17,7 +17,7 @@ import transformers
 from peft_kernels.bench import limits, step_cases
 from peft_kernels.bench.step_cases import Batch, Step
 
-OURS, HALF = "ours", "ours, bfloat16"
+OURS, HALF, SHARING = "ours", "ours, bfloat16", "shared prompts"
 Answers = list[dict[str, float]]
 
 
@@ -32,8 +32,8 @@ class Contender:
 
     @property
     def is_peer(self) -> bool:
-        """Of the targets: another library, on the same batches."""
-        return self.library != OURS and not self.grouped
+        """Of the targets: another library on the same batches, or ours without shared prompts."""
+        return (self.library != OURS and not self.grouped) or self.without == SHARING
 
 
 class WorkerError(RuntimeError):
@@ -43,6 +43,9 @@ class WorkerError(RuntimeError):
 def contenders(step: Step, compiled: bool, breakdown: bool, has_adapters: bool) -> Iterator[Contender]:
     yield Contender(OURS)
     if step.target is None:
+        return
+    if step.groups is not None:
+        yield Contender(f"ours without {SHARING}", without=SHARING)
         return
     peer = "adapters" if step.method == "mam" else "peft"
     if peer == "peft" or has_adapters:
@@ -79,7 +82,7 @@ class _Worker(contextlib.ExitStack):
 
 def _heats(step: Step, chosen: list[Contender]) -> list[list[Contender]]:
     """A language model's contenders do not all fit in memory. Ours is in both heats, and scales the second's times."""
-    later = [one for one in chosen if step.generates and (one.grouped or one.without)]
+    later = [one for one in chosen if step.generates and (one.grouped or one.without) and not one.is_peer]
     return [[one for one in chosen if one not in later], *[[chosen[0], *later]] * bool(later)]
 
 

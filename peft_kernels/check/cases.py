@@ -8,6 +8,9 @@ from peft_kernels.check.problems import Activate, AddNorm, Attention, Gathered, 
 from peft_kernels.ops.lora_linear.call import FROZEN_LAYERS
 
 _QKV = Lora("q, k and v", outs=(96, 40, 33), ranks=(8, 30, 16), dropouts=(0.1, 0.0, 0.3))
+_SHARED = Attention(  # three levels, a sequence that the one before holds whole, and a second tree
+    "shared prompts", packed=(170, 33, 0, 70, 1, 20, 9), shared=(0, 150, 160, 131, 140, 0, 3), kv_heads=1, causal=True
+)
 
 # A few tiles each, so that Triton's interpreter gets through them too.
 SMALL: tuple[Problem, ...] = (
@@ -42,6 +45,11 @@ SMALL: tuple[Problem, ...] = (
     Attention("packed, causal, own prefixes", packed=(130, 9, 33), kv_heads=1, causal=True, own_prefixes=True),
     Attention("packed cross-attention", packed=(5, 0, 70, 9), packed_keys=(140, 7, 0, 20), gated=False),
     Attention("packed, window, mask, bias", packed=(50, 30), window=9, mask="holes", bias="hqk"),
+    _SHARED,
+    replace(_SHARED, name="shared prompts, dropout, no prefix", dropout=0.1, prefix=0, size=40),
+    replace(_SHARED, name="shared prompts in a window", window=45, softcap=3.0, return_gate=True),
+    replace(_SHARED, name="shared prompts, own prefixes, ungated", own_prefixes=True, gated=False, heads=1),
+    replace(_SHARED, name="shared prompts, other queries", packed=(9, 0, 3, 70, 1, 2, 9), packed_keys=_SHARED.packed),
     Attention("decoding", queries=1, keys=300, heads=4, kv_heads=2, size=64, causal=True, mask="left"),
     Attention("decoding in a window", queries=1, keys=300, size=40, causal=True, window=50, return_gate=True),
     Attention("head size 40", size=40, prefix=30),

@@ -49,6 +49,7 @@ class Attention:
     bias: str | None = None  # the axes that it has, out of "bhqk"
     packed: tuple[int, ...] | None = None  # the sequences' lengths; batch, queries and keys follow from them
     packed_keys: tuple[int, ...] | None = None
+    shared: tuple[int, ...] | None = None  # the keys that each packed sequence shares with the one before
     causal: bool = False
     window: int | None = None
     softcap: float | None = None
@@ -104,6 +105,8 @@ class Attention:
         for name, lengths in (("cu_seqlens", self.packed), ("cu_seqlens_k", self.packed_keys)):
             if lengths is not None:
                 inputs[name] = _offsets(lengths, device)
+        if self.shared is not None:
+            inputs["shared_lengths"] = torch.tensor(self.shared, dtype=torch.int32, device=device)
         return inputs
 
     def run(self, inputs: Inputs, backend: str | None) -> dict[str, Tensor]:

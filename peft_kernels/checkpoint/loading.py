@@ -139,6 +139,7 @@ def load(
     unpad: bool | Literal["always"] | None = None,
     fused_loss: bool | None = None,
     label_smoothing: float | None = None,
+    share_prompts: bool | None = None,
 ) -> Model:
     """Put a saved adapter onto its base model, in place, and return the model. It can then train on.
 
@@ -148,15 +149,17 @@ def load(
         name: appears in the parameters' names. The adapter joins any that the model has, and becomes the active one.
         head: False leaves out a saved task head. A model that has no head leaves it out with a warning.
         check_base: False accepts a model of the right shape whose weights are not those that the adapter had.
-        unpad, fused_loss, label_smoothing: as for `fuse`.
+        unpad, fused_loss, label_smoothing, share_prompts: as for `fuse`.
     """
     with locked(model):
         spec = ModelSpec.for_adapting(model)
-        options = runtime.options_for(model, unpad=unpad, fused_loss=fused_loss, label_smoothing=label_smoothing)
+        options = runtime.options_for(
+            model, unpad=unpad, fused_loss=fused_loss, label_smoothing=label_smoothing, share_prompts=share_prompts
+        )
         if any(parameter.is_meta for parameter in base_parameters(model).values()):
             raise ValueError("the model has parameters on the meta device, which cannot take a checkpoint's values")
         put(spec, _read(Path(folder), spec, head), name, options, head, check_base)
-        runtime.warn_of_idle_options(model, options)
+        runtime.warn_of_idle_options(model, options, share_prompts)
     return model
 
 

@@ -144,6 +144,7 @@ def from_pretrained(
     unpad: bool | Literal["always"] | None = None,
     fused_loss: bool | None = None,
     label_smoothing: float | None = None,
+    share_prompts: bool | None = None,
     **options: Any,
 ) -> tuple[Any, Any]:
     """Open a saved adapter on its base model, with its class and its labels. Returns the model and its tokenizer.
@@ -154,12 +155,13 @@ def from_pretrained(
     Args:
         base: the base model's name or folder, where that is not the recorded one.
         model_class: in place of the recorded class, which has to be one of transformers.
-        head, check_base, unpad, fused_loss, label_smoothing: as for `load`.
+        head, check_base, unpad, fused_loss, label_smoothing, share_prompts: as for `load`.
         options: for transformers' `from_pretrained`, such as `dtype`, `device_map` or `quantization_config`.
     """
     if options.pop("trust_remote_code", False):
         raise ValueError("from_pretrained runs no code from a file; load the base yourself, and call pk.load")
     folder, step = Path(folder), {"unpad": unpad, "fused_loss": fused_loss, "label_smoothing": label_smoothing}
+    step["share_prompts"] = share_prompts
     is_run = (folder / files.RUN).exists()
     if is_whole := is_run and files.holds_whole_model(folder):
         if base is not None or not head:

@@ -17,7 +17,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from peft_kernels.backends.choice import requested_backend
 from peft_kernels.models.adapters import mixed_batch
 from peft_kernels.models.adapters.registry import base_modules
-from peft_kernels.models.batch import by_module, plan, positions, sequences, survey, unpadding
+from peft_kernels.models.batch import by_module, distinct_rows, plan, positions, sequences, sharing, survey, unpadding
 from peft_kernels.models.layers import attention, lm_head
 from peft_kernels.models.layers.masks import TAKE_A_MASK
 from peft_kernels.models.layers.own_attention import OwnAttention
@@ -29,10 +29,12 @@ from peft_kernels.models.patch.snapshot import SNAPSHOTS, Snapshots
 from peft_kernels.models.patch.state import ATTENTION, HEADS, LAYER, STACK, STATE, LayerPlan, ModelState, StackPlan
 from peft_kernels.models.peft_compat import prefix as peft_prefix
 from peft_kernels.models.spec import heads, probe, user_code
+from peft_kernels.models.spec import sharing as sharing_probe
 from peft_kernels.models.spec.families import Family
 from peft_kernels.models.spec.found import FoundFamily, FoundStack
 from peft_kernels.models.spec.heads import Head
 from peft_kernels.models.spec.model_spec import ModelSpec, by_name, parameters_of
+from peft_kernels.models.spec.sharing import Sharing
 
 Args = tuple[Any, ...]
 
@@ -56,8 +58,9 @@ def _plan_call(model: PreTrainedModel, args: Args, kwargs: Arguments, compiled: 
     if current().planned:  # by the model around this base model
         return None
     state, arguments, report = STATE[model], by_name(model, args, kwargs), list[str]()
-    context.update(ctx := current()._replace(unpadding=None, head=None, verified=False, snapshots={}))
-    fallback = "the model is compiled" if compiled else plan.call_fallback(model, arguments)
+    context.update(ctx := current()._replace(unpadding=None, sources=None, head=None, verified=False, snapshots={}))
+    looks = sharing.looks(model, arguments)
+    fallback = "the model is compiled" if compiled else plan.call_fallback(model, arguments, looks)
     fuses_loss = lm_head.wants_loss(model, arguments)
     if fallback is None or fuses_loss:
         found = survey.survey(model)
@@ -66,13 +69,18 @@ def _plan_call(model: PreTrainedModel, args: Args, kwargs: Arguments, compiled: 
     if fallback is None or fuses_loss:
         head = verified_head(model, found.key)
         fallback, fuses_loss = fallback or plan.head_fallback(model, head, arguments), fuses_loss and head.fused_loss
-        host = positions.on_the_host(arguments, state) if fallback is None or fuses_loss else {}
+        more = sharing.fingerprints(model, arguments) if looks and fallback is None else {}
+        host = positions.on_the_host(arguments, state, more) if fallback is None or fuses_loss else {}
     if fallback is not None:
         report.append(f"nothing was packed, since {fallback}")
-    elif any((left_out := plan.unpad(model, head, arguments, host, report)).packings) or left_out.first_tokens:
-        ctx = ctx._replace(unpadding=left_out, head=lm_head.HeadWork(left_out.output) if left_out.output else None)
+    else:
+        verdicts = sharing.Verdicts(found.around, functools.partial(verified_sharing, model, head)) if looks else None
+        left_out, sources = plan.unpad(model, head, arguments, host, verdicts, report)
+        rows = left_out.output if left_out and isinstance(ctx.adapter, str) else None  # a mixed batch's heads go by row
+        ctx = ctx._replace(unpadding=left_out, sources=sources, head=rows and lm_head.HeadWork(rows))
     if fuses_loss:
-        ctx = ctx._replace(head=(work := lm_head.plan_loss(model, head.shifts, arguments, host)))
+        rows = ctx.head and ctx.head.rows
+        ctx = ctx._replace(head=(work := lm_head.plan_loss(model, head.shifts, arguments, host, rows)))
         plain = lm_head.is_plain(model.get_output_embeddings())
         how = "without logits" if plain else "from their logits alone, since the LM head is no plain linear layer"
         report.append(f"the loss of {work.rows.count:,} labelled positions was made {how}")
@@ -197,6 +205,8 @@ def patch_entries(spec: ModelSpec, state: ModelState) -> None:
                 encoder_states = names.index("encoder_hidden_states") if "encoder_hidden_states" in names else None
                 LAYER[layer] = LayerPlan(state, position, own.get(position), encoder_states)
                 SNAPSHOTS[layer] = Snapshots()
+    if len(spec.stacks) > 1:
+        pre_hook(spec.stacks[0].module, distinct_rows.select, with_kwargs=True)
     plans = tuple(STACK[stack.module] for stack in spec.stacks)
     _plan_calls_of(spec.model, plans)
     if state.options.unpad == "always" and base is not spec.model:
@@ -221,6 +231,8 @@ def patch_stacks(spec: ModelSpec) -> None:
             post_hook(layer, context.leave, always_call=True)
         for module in dict.fromkeys(place.module for place in stack.at_interface):
             pre_hook(module, begin_attention, with_kwargs=True)
+    if len(spec.stacks) > 1:
+        post_hook(spec.stacks[0].module, distinct_rows.repeat)
     by_module.patch(spec)
     for place in spec.places:
         if place.heads.followed:
@@ -232,7 +244,7 @@ def patch_stacks(spec: ModelSpec) -> None:
         post_hook(module, context.leave, always_call=True)
 
 
-def _stub(model: PreTrainedModel, family: Family, head: Head | None) -> PreTrainedModel:
+def _stub(model: PreTrainedModel, family: Family, head: Head | None, shares: bool = False) -> PreTrainedModel:
     memo, config, discovered = {}, model.config, isinstance(family, FoundFamily)
     if (matrix := model.get_output_embeddings()) is not None:  # with logits so large that a soft cap shows
         linear = next((part for part in matrix.modules() if isinstance(part, probe.LINEARS)), None)
@@ -249,8 +261,8 @@ def _stub(model: PreTrainedModel, family: Family, head: Head | None) -> PreTrain
         replaced = id(own) in ours or (head is not None and not discovered)
         hf_compat.set_attention_name(own, attention.FUSED[name] if replaced else name)
     if head is not None:
-        state.heads[stub is stub.base_model] = None, head
-        state.options = replace(state.options, fused_loss=head.fused_loss)
+        state.heads[stub is stub.base_model], state.sharing[stub is stub.base_model] = (None, head), Sharing()
+        state.options = replace(state.options, fused_loss=head.fused_loss, share_prompts=shares)
         patch_entries(spec, state)
         patch_stacks(spec)
     return stub
@@ -275,4 +287,20 @@ def verified_head(model: PreTrainedModel, key: int | None = None) -> Head:
     key, known = hash((key or survey.survey(model).key, state.options.unpad == "always")), state.heads.get(is_base)
     if known is None or not (known[0] in (None, key) or torch_compat.is_replica(model)):
         known = state.heads[is_base] = key, probe_head(model)
+        state.sharing.pop(is_base, None)
     return known[1]
+
+
+def verified_sharing(model: PreTrainedModel, head: Head) -> Sharing:
+    """This probe runs at the first call whose rows could share something."""
+
+    def discover() -> Sharing:
+        with torch.no_grad(), probe.StubOps() if isinstance(family, FoundFamily) else contextlib.nullcontext():
+            return sharing_probe.discover(_stub(model, family, None), _stub(model, family, head, True), head)
+
+    state, is_base = STATE[model], model is model.base_model
+    if is_base not in state.sharing:
+        family = ModelSpec(model).family
+        found = probe.attempt(discover, lambda error: Sharing(f"a probe of it failed with {error!r}"))
+        state.sharing[is_base] = found or Sharing()
+    return state.sharing[is_base]

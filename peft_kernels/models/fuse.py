@@ -17,22 +17,31 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def fuse(
-    model: Model, *, unpad: Unpad | None = None, fused_loss: bool | None = None, label_smoothing: float | None = None
+    model: Model,
+    *,
+    unpad: Unpad | None = None,
+    fused_loss: bool | None = None,
+    label_smoothing: float | None = None,
+    share_prompts: bool | None = None,
 ) -> Model:
     """Swap fused layers into a peft model or a plain transformers model, in place, and return it.
 
     Parameters, `state_dict` keys and saved files stay what they were. What cannot be fused runs as before,
     and `explain` says why. Fusing again is harmless, and takes in layers that were added since.
-    An option that is left out stays as it is: at first, padding is taken out and the loss is not fused.
+    An option that is left out stays as it is: at first, padding is taken out, prompts are shared, and the loss is
+    not fused.
 
     Args:
         unpad: False keeps the padding in the layers. With it, padded positions of the outputs hold zeros.
             "always" promises that no padded position is read, and takes the padding out under any head, or none.
         fused_loss: a language model's training steps make their loss without logits, and return none.
         label_smoothing: for that loss.
+        share_prompts: rows that begin alike compute those tokens once, under one dropout mask. It needs `unpad`.
     """
     check_module(model)
-    options = runtime.options_for(model, unpad=unpad, fused_loss=fused_loss, label_smoothing=label_smoothing)
+    options = runtime.options_for(
+        model, unpad=unpad, fused_loss=fused_loss, label_smoothing=label_smoothing, share_prompts=share_prompts
+    )
     for spec in (specs := find_specs(model)):
         for place in (p for stack in spec.stacks for p in stack.at_interface if not hasattr(p.module, "config")):
             family, path = spec.model.config.model_type, place.sublayer.path
@@ -60,7 +69,7 @@ def fuse(
         if any(STACK.get(module) and prefix.can_share(module) for module in base_modules(tuned)):
             patch_set.override(tuned, "get_prompt", prefix.shared_prompt)
             patch_set.override(tuned, torch_compat.REPLICATE, runtime.replicate)
-    runtime.warn_of_idle_options(model, options)
+    runtime.warn_of_idle_options(model, options, share_prompts)
     return model
 
 

@@ -39,7 +39,11 @@ def can_fuse_loss(model: nn.Module) -> bool:
     return any((forward.verified_head if STACKS.get(part) else forward.probe_head)(part).fused_loss for part in parts)
 
 
-def warn_of_idle_options(model: nn.Module, options: Options) -> None:
+def warn_of_idle_options(model: nn.Module, options: Options, share_prompts: bool | None) -> None:
+    """`share_prompts` is as it was given."""
+    if share_prompts and not options.unpad:
+        message = "share_prompts does nothing: with unpad=False the rows are not packed"
+        warnings.warn(message, FallbackWarning, stacklevel=3)
     if options.fused_loss and not can_fuse_loss(model):
         message = f"fused_loss does nothing: {type(model).__name__} has no LM head whose own loss a probe of it matches"
         warnings.warn(message, FallbackWarning, stacklevel=3)
@@ -95,8 +99,8 @@ def _init_continuous_batching(model: PreTrainedModel, /, *args: object, **kwargs
 
 def replicate(module: nn.Module) -> nn.Module:
     """For `DataParallel`. A replica has no parameters to probe."""
-    if STACKS.get(module):
-        forward.verified_head(module)
+    if STACKS.get(module) and not (head := forward.verified_head(module)).fallback and STACKS[module][-1].causal:
+        forward.verified_sharing(module, head)
     return patch_set.rebind(getattr(type(module), torch_compat.REPLICATE)(module))
 
 

@@ -11,8 +11,16 @@ from peft_kernels.ops.arguments import check_tensor
 _passed = WeakTensorKeyDictionary()  # offsets on an accelerator -> (version, total) when last checked
 
 
+def version(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+def is_readable(tensor: Tensor) -> bool:
+    return not (tensor.is_meta or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()))
+
+
 def _state(offsets: Tensor, total: int) -> tuple[int | None, int]:
-    return None if offsets.is_inference() else offsets._version, total
+    return version(offsets), total
 
 
 def vouch_for(offsets: Tensor, total: int) -> Tensor:
@@ -24,7 +32,7 @@ def vouch_for(offsets: Tensor, total: int) -> Tensor:
 
 def check_values(name: str, offsets: Tensor, total: int) -> None:
     """Raise unless the offsets rise from 0 to `total`. A tensor on a GPU is read once until it changes."""
-    if offsets.is_meta or (offsets.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if not is_readable(offsets):
         return
     if not offsets.is_cpu and _passed.get(offsets) == _state(offsets, total):
         return

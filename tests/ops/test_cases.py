@@ -88,6 +88,36 @@ def test_results_repeat_bit_for_bit(target, threads, problem):
 
 
 @st.composite
+def shared_prompts(draw):
+    lengths, shared = draw(st.lists(st.integers(0, 150), min_size=2, max_size=5)), [0]
+    lengths[0] += 2
+    for length in lengths[:-1]:
+        shared.append(draw(st.sampled_from([shared[-1], shared[-1] + length]) | st.integers(0, shared[-1] + length)))
+    return Attention(
+        "random tree",
+        kv_heads=draw(st.integers(1, 2)),
+        size=draw(st.sampled_from([8, 20, 32])),
+        prefix=draw(st.sampled_from([0, 17])),
+        packed=tuple(lengths),
+        shared=tuple(shared),
+        causal=True,
+        window=draw(st.none() | st.integers(2, 200)),
+        dropout=draw(st.sampled_from([0.0, 0.2])),
+    )
+
+
+@pytest.mark.on("cpu", "gpu", "interpreter")
+def test_random_trees_of_shared_prompts(target, threads):
+    @settings(max_examples=4 if target.name == "interpreter" else 8 if target.name == "gpu" else 60)
+    @given(shared_prompts(), st.sampled_from([1, 2, 7]))
+    def check(problem, count):
+        threads(count)
+        assert_passes(problem, target)
+
+    check()
+
+
+@st.composite
 def attention_problems(draw):
     kv_heads = draw(st.integers(1, 2))
     lengths = draw(st.none() | st.lists(st.tuples(st.integers(1, 70), st.integers(0, 70)), min_size=1, max_size=3))

@@ -182,7 +182,7 @@ def test_where_the_vendor_route_is_the_default_it_applies_or_gives_way(target, c
 
 def test_the_gpus_vendor_kernels_take_our_arguments():
     q, k = (torch.empty(2, 9, heads, 64, device="meta", dtype=torch.bfloat16).transpose(1, 2) for heads in (4, 2))
-    call = Call(q, k, k, k, k, None, None, None, None, None, True, 0, 0.1, 0.0, 0.0)
+    call = Call(q, k, k, k, k, None, None, None, None, None, None, True, 0, 0.1, 0.0, 0.0)
     out, lse = vendor.over_keys(call)
     grads = vendor.grads_over_keys(call, Upstream(q, out, lse, None, None))
     assert [tensor.shape for tensor in (out, lse, *grads)] == [q.shape, q.shape[:3], q.shape, k.shape, k.shape]

@@ -11,6 +11,7 @@ import torch
 
 pytest.importorskip("triton")
 
+from harness import prompts
 from harness.families import FAMILIES, assert_same_results, base, batch, results, stirred, twins, with_lora
 from harness.judge import assert_passes, name_of
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -18,14 +19,14 @@ from torch.utils._pytree import tree_map_only
 
 import peft_kernels as pk
 from peft_kernels.backends import handles, trust
-from peft_kernels.bench import dry_run, gpu_cases, launches, varlen_on_cpu
+from peft_kernels.bench import dry_run, gpu_cases, gpu_steps, launches, varlen_on_cpu
 from peft_kernels.bench.stub_driver import stub_driver
 from peft_kernels.check.compare import GRADIENT_FACTOR
 from peft_kernels.check.model import in_plain_layers
 from peft_kernels.check.problems import Attention
 from peft_kernels.models.batch import packing, plan
 from peft_kernels.models.layers import attention
-from peft_kernels.ops.prefix_attention import planned, varlen
+from peft_kernels.ops.prefix_attention import planned, shared_keys, varlen
 
 pytestmark = pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable`")
 HALF, FLASH = torch.bfloat16, "_flash_attention_forward.default"
@@ -182,6 +183,31 @@ def test_the_stand_in_differentiates_its_own_dropout():
     torch.testing.assert_close(
         ours, torch.autograd.grad(out, (q, k, v), d_out.transpose(0, 1).float()), rtol=0, atol=0.05
     )
+
+
+TREE = Attention("", packed=(40, 9, 0, 17, 1, 20, 9), shared=(0, 30, 35, 21, 25, 0, 3), kv_heads=1, causal=True)
+
+
+@pytest.mark.oldest
+@pytest.mark.on("cpu", "gpu")
+@pytest.mark.parametrize("prefix", [0, 5])
+def test_flash_attention_takes_each_level_of_shared_keys(target, flash_calls, prefix, request):
+    request.node.add_marker("may_launch_nothing")
+    with contextlib.nullcontext() if target.name == "gpu" else varlen_on_cpu.registered():
+        assert_passes(replace(TREE, prefix=prefix, route="vendor"), target, HALF)
+    assert [call.causal for call in flash_calls] == [True, False, False]
+
+
+@pytest.mark.on("gpu", "interpreter")
+@pytest.mark.parametrize("method", [pk.LoRA(2), MAM], ids=["LoRA", "MAM"])
+@pytest.mark.parametrize("long", [False, True], ids=["short", "long"])
+def test_flash_attention_is_the_default_for_long_shared_prompts(gpu_path, flash_calls, monkeypatch, method, long):
+    monkeypatch.setattr(shared_keys, "LONG", 9 if long else 10)
+    model = stirred(pk.adapt(base().to(gpu_path.device, HALF), method))
+    inputs = prompts.padded(prompts.groups(), device=gpu_path.device)
+    assert gpu_steps.errors(model, inputs, None)["passed"]
+    assert "sharing saved 36 of" in report(model) and "of filler" in report(model)
+    assert (len(flash_calls), gpu_path.launched.count("attention_forward")) == ((4, 0) if long else (0, 2))
 
 
 def test_the_gpus_varlen_kernels_take_our_arguments():

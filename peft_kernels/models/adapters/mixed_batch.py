@@ -11,7 +11,8 @@ from transformers import Cache
 from peft_kernels import ops
 from peft_kernels.models.adapters.registry import BASE, AdapterRegistry, Named, choice_at, served
 from peft_kernels.models.batch.sequences import batch_size, cache_in
-from peft_kernels.models.patch.context import Prefix
+from peft_kernels.models.batch.shared_packing import SharedPacking
+from peft_kernels.models.patch.context import Prefix, current
 from peft_kernels.models.patch.dispatch import loaded
 from peft_kernels.models.patch.hf_compat import Arguments
 from peft_kernels.models.patch.torch_compat import children
@@ -98,11 +99,23 @@ class MixedBatch:
             return lambda x, residual: ops.gathered_low_rank(x, bank, ids, residual=residual)
 
         dtype = product_dtype(x)
+        if (packed := current().packed) is not None and isinstance(rows := packed["self"].queries, SharedPacking):
+            return self._update_packed(self.bank(named, dtype, after_norm), rows, x, residual)
         key = id(named), after_norm, dtype
         decodes = not (torch.is_grad_enabled() or torch.compiler.is_compiling()) and x.shape[1] == 1
         if not decodes:
             return prepare()(x, residual)
         return self.kept((key, x.shape, x.dtype, residual.shape, residual.dtype), prepare)(x, residual)
+
+    def _update_packed(self, bank: ops.Bank | None, rows: SharedPacking, x: Tensor, residual: Tensor) -> Tensor:
+        """The tokens of one adapter lie together, and count as one row."""
+        if bank is None:
+            return residual
+        ids, lengths = zip(*rows.stretches(self.rows), strict=True)
+        parts = zip(ids, x.split(lengths, 1), residual.split(lengths, 1), strict=True)
+        return torch.cat(
+            [ops.gathered_low_rank(x, bank, constant((i,), x.device), residual=own) for i, x, own in parts], 1
+        )
 
     def prefix(self, own: Sequence[Prefix | None], batch: int) -> Prefix:
         """From each name's prefix, each row's; and where their lengths differ, which keys a row has."""

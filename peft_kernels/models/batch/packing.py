@@ -31,12 +31,12 @@ def bucket(count: int, batch: int, length: int) -> tuple[int, int]:
     return min(count + -count % step, batch * length - 1), max(length, step)  # packed rows must not look padded
 
 
-class _Indices(NamedTuple):
+class Indices(NamedTuple):
     positions: Tensor  # [rows]: where each lies among the B × S
     offsets: Tensor  # int32 [B + 1]; the filler joins the last sequence
     with_filler: Tensor  # int32 [B + 2]; the filler, which may be empty, is a sequence of its own
     padding: Tensor  # bool [B, S]
-    sources: Tensor | None  # [B × S]: each position's row, or the nearest one before. Only where there is filler
+    sources: Tensor | None  # [B × S]: each position's row, or any at the padding. Only with filler, or shared rows
 
 
 class Packing:
@@ -46,23 +46,28 @@ class Packing:
     attention keeps them apart, so their gradient is zero in every layer.
     """
 
+    shares = False  # whether one row stands for several positions; see `shared_packing.py`
+
     def __init__(self, kept: Tensor, fills: bool = False) -> None:
         """`kept` is bool [B, S], on the CPU, so that nothing here waits for a GPU."""
-        self.shape, self.kept, flat = (kept.shape[0], kept.shape[1]), kept, kept.flatten()
-        positions, left_out = flat.nonzero()[:, 0], kept.logical_not().contiguous()
-        self.count, self.whole = len(positions), len(positions) == kept.numel()
-        self.fills, self.skipped = fills and not self.whole, left_out.flatten().nonzero()[:, 0]
-        self.rows, self.longest = bucket(self.count, *self.shape) if self.fills else (self.count, self.shape[1])
+        self.real, flat = kept, kept.flatten()
+        positions = flat.nonzero()[:, 0]
+        self.count, self.fills = len(positions), fills and len(positions) < kept.numel()
+        self.rows, self.longest = bucket(self.count, *kept.shape) if self.fills else (self.count, kept.shape[1])
         ends = [0, *kept.sum(1).cumsum(0).tolist(), self.rows]
         offsets = (kept.new_tensor(values, dtype=torch.int32) for values in (ends[:-2] + ends[-1:], ends))
         sources = None
         if self.fills:
             positions = torch.cat([positions, positions[:1].expand(self.rows - self.count)])
             sources = flat.cumsum(0).sub_(1).clamp_(min=0)
-        self._on = {kept.device: _Indices(positions, next(offsets), next(offsets), left_out, sources)}
+        self._hold(kept, Indices(positions, next(offsets), next(offsets), kept.logical_not().contiguous(), sources))
+        self.unfilled: Packing | None = Packing(kept) if self.fills else None
+
+    def _hold(self, kept: Tensor, indices: Indices) -> None:
+        self.shape, self.kept, self.whole = (kept.shape[0], kept.shape[1]), kept, self.count == kept.numel()
+        self.skipped, self._on = indices.padding.flatten().nonzero()[:, 0], {kept.device: indices}
         self._masks: dict[tuple[torch.device, int | None], Tensor] = {}
         self._for_heads: dict[int, Packing] = {}
-        self.unfilled = Packing(kept) if self.fills else None
 
     @staticmethod
     def of_columns(batch: int, length: int, count: int | None = None) -> "Packing":
@@ -72,7 +77,7 @@ class Packing:
     @functools.cached_property
     def has_holes(self) -> bool:
         """Whether padding lies between two tokens of a row."""
-        return bool((F.pad(self.kept, (1, 0)).byte().diff() == 1).sum(1).gt(1).any())
+        return bool((F.pad(self.real, (1, 0)).byte().diff() == 1).sum(1).gt(1).any())
 
     @functools.cached_property
     def pads_right(self) -> bool:
@@ -90,10 +95,10 @@ class Packing:
             self._for_heads[heads] = Packing(self.kept.repeat_interleave(heads, 0))
         return self._for_heads[heads]
 
-    def on(self, device: torch.device) -> _Indices:
+    def on(self, device: torch.device) -> Indices:
         if (found := self._on.get(device)) is None:
             copies: Any = [t if t is None else t.to(device, non_blocking=True) for t in self._on[self.kept.device]]
-            found = self._on[device] = _Indices(*copies)
+            found = self._on[device] = Indices(*copies)
             for offsets in (found.offsets, found.with_filler):
                 vouch_for(offsets, self.rows)
         return found
@@ -105,7 +110,8 @@ class Packing:
         """[B, 1, 1, S], true at the tokens. With a `window`, which is 0 for any length, the causal [B, 1, S, S]."""
         if (device, window) not in self._masks:
             if window is None:
-                self._masks[device, window] = ~self.on(device).padding[:, None, None]
+                real = ~self.on(device).padding if self.real is self.kept else self.real.to(device, non_blocking=True)
+                self._masks[device, window] = real[:, None, None]
             else:
                 length = self.shape[1]
                 band = torch.ones(length, length, dtype=torch.bool, device=device).tril_().triu_(1 - (window or length))
@@ -126,7 +132,8 @@ class Packing:
         """The way back, with zeros between."""
         rows, own = states.squeeze(0), self.on(states.device)
         if own.sources is not None:
-            rows = rows.index_select(0, own.sources).masked_fill_(own.padding.view(-1, *[1] * (rows.dim() - 1)), 0)
+            rows = rows.index_select(0, own.sources)
+            rows = rows.masked_fill_(own.padding.view(-1, *[1] * (rows.dim() - 1)), 0) if len(self.skipped) else rows
         elif not self.whole:  # unlike index_copy, this keeps nothing but the index for backward
             rows = rows.new_zeros(self.kept.numel(), *rows.shape[1:]).index_put_((own.positions,), rows)
         return rows.unflatten(0, self.shape)
@@ -143,7 +150,7 @@ class Packing:
 
     def guard(self, states: Tensor, state: ModelState) -> Tensor:
         """A gradient at a position that was not computed shows that a loss read it."""
-        if states.requires_grad and not self.whole:
+        if states.requires_grad and len(self.skipped):
             states.register_hook(functools.partial(_check_gradient, self.skipped, state))
         return states
 
@@ -168,7 +175,7 @@ class Unpadding(NamedTuple):
     """What one call of a model leaves out."""
 
     packings: tuple[Packing | None, ...]  # for each stack; None where it keeps its padding
-    encoded: Packing | None  # of the encoder's result, which has lost its prompt
+    encoded: Packing | None  # of the first stack's result, which has lost its prompt and has all rows
     last: tuple[nn.Module, ...]  # each stack's last layer
     first_tokens: bool  # whether the last layer computes nothing else
     hidden_states: bool  # whether they are returned, so that each layer's result gets its shape back

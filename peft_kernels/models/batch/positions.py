@@ -1,5 +1,6 @@
 """Which positions of a call have to be computed: the real ones, unless the head or its loss reads another."""
 
+import sys
 from typing import NamedTuple
 
 import torch
@@ -18,9 +19,9 @@ Host = dict[str, Tensor]
 _READ = ("attention_mask", "decoder_attention_mask", "labels", "shift_labels", "input_ids", "decoder_input_ids")
 
 
-def on_the_host(arguments: Arguments, state: ModelState) -> Host:
-    """The call's masks, labels and tokens. This is the one time in a step that the host waits for a GPU."""
-    found = {name: value for name in _READ if isinstance(value := arguments.get(name), Tensor)}
+def on_the_host(arguments: Arguments, state: ModelState, more: dict[str, Tensor]) -> Host:
+    """The call's masks, labels and tokens, and `more`. This is the one time in a step that the host waits for a GPU."""
+    found = {name: value for name in _READ if isinstance(value := arguments.get(name), Tensor)} | more
     if state.padding_read is not None:
         found["padding_read"], state.padding_read = state.padding_read, None
     copies = {name: value.detach().to("cpu", non_blocking=value.is_cuda) for name, value in found.items()}
@@ -43,6 +44,9 @@ class Needed(NamedTuple):
 
     kept: Tensor | None
     reason: str | None = None
+    # Where shared prompts may be looked for: the tokens, and what the head or a loss reads.
+    real: Tensor | None = None
+    read: Tensor | None = None
 
 
 def _real(host: Host, arguments: Arguments, side: str = "") -> Needed:
@@ -50,7 +54,9 @@ def _real(host: Host, arguments: Arguments, side: str = "") -> Needed:
     tokens = next((t for name in ("input_ids", "inputs_embeds") if (t := arguments.get(side + name)) is not None), None)
     name, tokens = f"{side}attention_mask", host.get("labels") if tokens is None and side else tokens
     if (mask := host.get(name)) is None or not isinstance(tokens, Tensor):
-        return Needed(None, f"the call has no {name} for its tokens")
+        unmasked = isinstance(tokens, Tensor) and arguments.get(name) is None and tokens.dim() > 1
+        real = torch.ones(tokens.shape[:2], dtype=torch.bool, device="cpu") if unmasked and tokens is not None else None
+        return Needed(None, f"the call has no {name} for its tokens", real)
     shape = tokens.shape[: -1 if tokens.is_floating_point() else None]
     if mask.dim() == len(shape) == 3 and mask.shape[:2] == shape[:2]:  # a row for each choice
         mask, shape = mask.flatten(0, 1), torch.Size((shape[0] * shape[1], shape[2]))
@@ -60,15 +66,15 @@ def _real(host: Host, arguments: Arguments, side: str = "") -> Needed:
     earlier, mask = mask.split([mask.shape[1] - shape[1], shape[1]], dim=1)
     if not (earlier.all() and mask.any(1).all()):
         return Needed(None, f"its {name} hides a whole row, or a prefix")
-    return Needed(mask.bool())
+    return Needed(real := mask.bool(), None, real)
 
 
 def _pad_token(model: PreTrainedModel) -> int | None:
     return getattr(model.config.get_text_config(), "pad_token_id", None)
 
 
-def _unless_read(needed: Needed, model: PreTrainedModel, head: Head, host: Host, predicts: bool = False) -> Needed:
-    """`predicts`: a loss of the caller's, such as a Trainer's with smoothing, may read the position before a token."""
+def _unless_read(needed: Needed, model: PreTrainedModel, head: Head, host: Host, predicts: int = 0) -> Needed:
+    """In the last `predicts` columns, a loss of the caller's may read the position before a token."""
     if (real := needed.kept) is None:
         return needed
     if not head.any_side and (real[:, 1:] > real[:, :-1]).any():
@@ -85,8 +91,9 @@ def _unless_read(needed: Needed, model: PreTrainedModel, head: Head, host: Host,
     elif head.token_wise and "labels" in host:
         read |= (host["labels"] != IGNORED) | (targets(host, head.shifts) != IGNORED)
     elif head.token_wise and predicts:
-        read[:, :-1] |= real[:, 1:]
-    return Needed(None, "the head or a loss reads a padded position") if (read & ~real).any() else needed
+        first = max(real.shape[1] - predicts, 0)
+        read[:, first:-1] |= real[:, first + 1 :]
+    return Needed(None, "the head or a loss reads a padded position", real, read) if (read & ~real).any() else needed
 
 
 def _of_decoder(model: PreTrainedModel, head: Head, causal: bool, arguments: Arguments, host: Host) -> Needed:
@@ -110,7 +117,9 @@ def needed(
     """For each stack. `causal` says whether the last one is, in this call."""
     first = _real(host, arguments) if stacks[0].entry.masked else Needed(None, "it takes no mask")
     if len(stacks) == 1:
-        return [_unless_read(first, model, head, host, head.shifts or (causal and model.can_generate()))]
+        kept = arguments.get("logits_to_keep")
+        columns = kept if isinstance(kept, int) and kept > 0 else sys.maxsize
+        return [_unless_read(first, model, head, host, columns * (head.shifts or (causal and model.can_generate())))]
     first = _unless_read(first, model, Head(any_side=head.any_side), host)
     if head.pooled:
         return [first, Needed(None, "the head looks for the end of the text in it")]

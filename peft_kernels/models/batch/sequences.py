@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import Cache
+from transformers import Cache, PreTrainedModel
 
 from peft_kernels.models.patch.hf_compat import CACHE_NAMES, Arguments
 from peft_kernels.ops.packing import vouch_for
@@ -28,6 +28,10 @@ class Sequences(NamedTuple):
 
 def cache_in(arguments: Arguments) -> Cache | None:
     return next((arguments[name] for name in CACHE_NAMES if arguments.get(name) is not None), None)
+
+
+def reads_more_than_text(model: PreTrainedModel) -> bool:
+    return not {"vision_config", "audio_config"}.isdisjoint(model.config.sub_configs)
 
 
 def batch_size(arguments: Arguments) -> int | None:

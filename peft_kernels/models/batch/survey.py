@@ -25,6 +25,7 @@ class Survey(NamedTuple):
     fallback: str | None  # why no call can be unpadded
     key: int  # it changes when a module is replaced
     snapshots: dict[nn.Module, Snapshot]  # of its layers, where they hold for the whole call
+    around: str | None = None  # what of the user's lies outside its layers
 
 
 class _Layer(NamedTuple):
@@ -119,6 +120,7 @@ def survey(model: PreTrainedModel) -> Survey:
     fallback = _model_fallback(model) or (dispatch.ZERO_3 if partitioned else in_layers)
     if (around := user_code.find(model, outside, home := STATE[model].home)) and fallback is None:
         fallback = user_code.find(model, _downstream(model, outside), home)
+    theirs = around and user_code.find(model, outside, home or ())  # torch's own modules treat equal rows alike
     base = [(id(module), type(module)) for module in user_code.modules_in([model], None, lists)]
     snapshots = {} if in_layers or around or _has_users_forward(model) else inside.snapshots
-    return Survey(inside.verified and not in_layers, fallback, hash((inside.key, *base)), snapshots)
+    return Survey(inside.verified and not in_layers, fallback, hash((inside.key, *base)), snapshots, theirs)

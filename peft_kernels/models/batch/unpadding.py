@@ -10,6 +10,7 @@ from transformers import Cache
 
 from peft_kernels.models.batch.packing import PackedAttention, Packing, Unpadding
 from peft_kernels.models.batch.sequences import cache_in
+from peft_kernels.models.batch.shared_packing import refuse_own_gradient
 from peft_kernels.models.patch import hf_compat
 from peft_kernels.models.patch.context import current
 from peft_kernels.models.patch.dispatch import execution_device
@@ -50,7 +51,8 @@ def pack_layer(layer: nn.Module, args: list[Any], kwargs: Arguments, own: Unpadd
     packing = packing or Packing.of_columns(*args[0].shape[:2])
     if packing.is_padded(args[0]):
         on_the_way = torch.is_grad_enabled() or not args[0].requires_grad  # not so inside reentrant checkpointing
-        given = _restored(packing, args[0]) if own.hidden_states and on_the_way and not LAYER[layer].index else args[0]
+        first = own.hidden_states and on_the_way and not LAYER[layer].index
+        given = _restored(packing, args[0], True) if first else args[0]
         args[0] = packing.pack(given)
         vars(args[0])["padded"] = given if own.hidden_states else None  # transformers records the first layer's input
     packed = {"self": PackedAttention(packing, packing)}
@@ -65,14 +67,17 @@ def pack_layer(layer: nn.Module, args: list[Any], kwargs: Arguments, own: Unpadd
     return packed
 
 
-def _restored(packing: Packing, states: Tensor) -> Tensor:
+def _restored(packing: Packing, states: Tensor, packed_again: bool = False) -> Tensor:
     """With its shape, and zeros at the padding. It is done once, so that hidden states lie on the way to the loss."""
     if (done := vars(states).get("padded")) is not None:
         return states if done is True else done
     states = packing.zeroed(states) if packing.is_padded(states) else packing.pad(states)
     vars(states)["padded"] = True
     state = current().state
-    return states if state is None else packing.guard(states, state)
+    states = states if state is None else packing.guard(states, state)
+    if packed_again and packing.shares:
+        refuse_own_gradient(states)
+    return states
 
 
 def pad_layer(layer: nn.Module, args: object, output: Any) -> Any:
@@ -80,7 +85,9 @@ def pad_layer(layer: nn.Module, args: object, output: Any) -> Any:
     own, packed = current().unpadding, current().packed
     if own is None or packed is None or not (own.hidden_states or layer in own.last):
         return None
-    states = _restored(packed["self"].queries, output[0] if isinstance(output, tuple) else output)
+    states = _restored(
+        packed["self"].queries, output[0] if isinstance(output, tuple) else output, layer not in own.last
+    )
     return (states, *output[1:]) if isinstance(output, tuple) else states
 
 

@@ -151,7 +151,7 @@ def _run(layer: nn.Module, x: Tensor, kwargs: Arguments) -> Tensor | str:
         return "its input or its rotary embedding has another shape, or that embedding trains"
     weights, later = plan.before.weights(before, adapter, x), plan.after.weights(after, adapter, x)
     if weights is None or later is None:
-        return "the rows have different adapters, with dropout or beyond the kernels"
+        return "the rows have different adapters, with dropout, shared prompts, or beyond the kernels"
 
     normed = None
     if first.norm is not None and first.norm.rms:

@@ -85,6 +85,8 @@ class Block:
         return banks and Weights((*tensors, *banks[0], None), quantised, banks[1])
 
     def _banks(self, batch: Any, x: Tensor) -> tuple[list[Any], tuple[Gathered, ...]] | None:
+        if len(x) < len(batch.rows):  # they are packed
+            return None
         tensors, gathered = list[Any](), []
         for place, named in self.mixed.items():
             if (bank := batch.bank(named, self.plan.dtype)) is None:

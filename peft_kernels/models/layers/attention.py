@@ -19,6 +19,7 @@ from peft_kernels.backends import choice, trust
 from peft_kernels.models.adapters.registry import chosen
 from peft_kernels.models.batch import packing, sequences
 from peft_kernels.models.batch.packing import PackedAttention
+from peft_kernels.models.batch.shared_packing import SharedPacking
 from peft_kernels.models.layers import masks, own_attention, row_by_row
 from peft_kernels.models.layers.own_attention import UNDERSTOOD, behind
 from peft_kernels.models.patch import hf_compat, torch_compat
@@ -175,6 +176,19 @@ class _Call:
             self.context.observer(self.module, *observed, gate)
         return out.transpose(1, 2), gate
 
+    def _offsets(self, rows: PackedAttention, shared: SharedPacking | None, device: torch.device) -> Arguments:
+        """A prefix for each row becomes one for each sequence, the filler's too."""
+        tree, prefix = shared and shared.sequences(device), self.prefix
+        of_queries, of_keys = tree[:2] if tree else rows.offsets(device)
+        if prefix and prefix.keys.dim() == 4 and 1 < len(prefix.keys) < len(of_queries) - 1:
+            keys, values = (
+                t.index_select(0, tree.owners.to(t.device)) if tree else torch.cat([t, t[:1].detach()])
+                for t in prefix[:2]
+            )
+            self.prefix, self.plans = prefix._replace(keys=keys, values=values), False
+        offsets = {"cu_seqlens": of_queries, "cu_seqlens_k": None if of_keys is of_queries else of_keys}
+        return offsets | ({"shared_lengths": tree.shared_lengths} if tree else {})
+
     def packed(self, rows: PackedAttention, q: Tensor, k: Tensor, v: Tensor, kept: tuple[Tensor, ...]) -> Result:
         """The kernel takes the rows' offsets. Under any other mask, or a bias, attention alone sees the padding.
 
@@ -183,13 +197,15 @@ class _Call:
         varlen = self.plain and self.options.get("position_bias") is None
         varlen = varlen and (rows.queries is rows.keys or not self.causal)
         varlen = varlen and not (kept and kept[0].shape[2] != rows.keys.shape[1])  # the cache held a prefix
+        varlen = varlen and not (self.prefix and self.prefix.seen is not None)
+        shared = rows.queries if isinstance(rows.queries, SharedPacking) else None
+        reads_padding = shared is not None and shared.kept is not shared.real
+        if shared is not None:
+            varlen = varlen and self.causal and shared.padding_sees_nothing
+            varlen = varlen and not (reads_padding and self.original == "eager")
         if (kernel := self.prefers_kernel(q, v, varlen)) and varlen:
-            of_queries, of_keys = rows.offsets(q.device)
-            offsets = {"cu_seqlens": of_queries, "cu_seqlens_k": None if of_keys is of_queries else of_keys}
-            if (prefix := self.prefix) and prefix.keys.dim() == 4 and 1 < len(prefix.keys) < len(of_queries) - 1:
-                keys, values = (torch.cat([t, t[:1].detach()]) for t in prefix[:2])  # one for the filler too
-                self.prefix, self.plans = prefix._replace(keys=keys, values=values), False
             longest = max(rows.queries.longest, rows.keys.longest) if q.device.type in packing.GPUS else 0
+            offsets = self._offsets(rows, shared, q.device)
             return self.on_kernel(q, k, v, None, longest, window=self.window or None, **offsets)
         self.plans = False
         if self.window is not None:
@@ -199,8 +215,9 @@ class _Call:
         if unseen and HEADS.get(self.module) and row_by_row.takes(rows, q, self.mask, self.options):
             function = functools.partial(self.function, self.module)
             return row_by_row.attend(function, rows, q, k, v, self.mask, self.options), None
-        keys, values = kept or rows.padded_keys(k, v)
-        return rows.queries.pack(self.padded(rows.queries.pad_heads(q), keys, values, kernel)[0]), None
+        q, (k, v) = rows.queries.pad_heads(q), kept or rows.padded_keys(k, v)
+        kernel = kernel and (not reads_padding or self.kernel_takes_mask(q, k))
+        return rows.queries.pack(self.padded(q, k, v, kernel)[0]), None
 
     def padded(self, q: Tensor, k: Tensor, v: Tensor, kernel: bool) -> Result:
         asked = self.context.weights or self.options.get("output_attentions")

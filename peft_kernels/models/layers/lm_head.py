@@ -13,6 +13,7 @@ from peft_kernels import ops
 from peft_kernels.models.adapters.registry import Named
 from peft_kernels.models.batch import positions
 from peft_kernels.models.batch.packing import Packing
+from peft_kernels.models.batch.shared_packing import SharedPacking
 from peft_kernels.models.patch import dispatch, hf_compat, patch_set
 from peft_kernels.models.patch.context import current
 from peft_kernels.models.patch.hf_compat import Arguments
@@ -28,6 +29,7 @@ _TRL_LOSS = "fused_lm_head"  # the keyword by which TRL's trainers ask for their
 
 class Loss(NamedTuple):
     labels: Tensor  # of the rows
+    counts: Tensor | None  # of the positions that each row stands for, where prompts are shared
     divisor: Tensor | int
     smoothing: float
     softcap: float | None
@@ -83,8 +85,10 @@ def wants_loss(model: PreTrainedModel, arguments: Arguments) -> bool:
     return False
 
 
-def plan_loss(model: PreTrainedModel, shifts: bool, arguments: Arguments, host: dict[str, Tensor]) -> HeadWork:
-    """Takes the labels out of `arguments`, so that the model computes no loss of its own."""
+def plan_loss(
+    model: PreTrainedModel, shifts: bool, arguments: Arguments, host: dict[str, Tensor], rows: Packing | None
+) -> HeadWork:
+    """Takes the labels out of `arguments`, so that the model computes no loss of its own. `rows` is the states'."""
     _check(model, arguments)
     labels, config, wanted = arguments.pop("labels"), model.config, arguments.get("return_dict")
     if config.is_encoder_decoder and all(arguments.get(f"decoder_{n}") is None for n in ("input_ids", "inputs_embeds")):
@@ -92,11 +96,16 @@ def plan_loss(model: PreTrainedModel, shifts: bool, arguments: Arguments, host: 
     arguments["return_dict"] = True
     ignored = arguments.get("ignore_index", IGNORED) if shifts else IGNORED
     targets = positions.targets(host, shifts, ignored)
-    labelled = Packing(targets != ignored)
+    positions_with_labels, counts = targets != ignored, None
+    total = int(positions_with_labels.sum())
+    if isinstance(rows, SharedPacking) and rows.shape == targets.shape:
+        positions_with_labels, counts = rows.distinct(positions_with_labels, targets)
+    labelled = Packing(positions_with_labels)
     divisor, bias = arguments.get("num_items_in_batch"), getattr(model, "final_logits_bias", None)
     loss = Loss(
         labelled.pack(targets)[0].long(),
-        labelled.count if divisor is None else divisor,
+        counts,
+        total if divisor is None else divisor,
         STATE[model].options.label_smoothing,
         getattr(config.get_text_config(), "final_logit_softcapping", None),
         None if bias is None else bias[0],
@@ -143,6 +152,7 @@ def _leave(matrix: Any, args: object, logits: Tensor) -> Tensor | None:
     else:
         logits = logits.squeeze(0) if loss.bias is None else logits.squeeze(0) + loss.bias.to(logits.device)
         losses = losses_of_logits(logits, labels, loss.smoothing, loss.softcap or 0)
+    losses = losses if loss.counts is None else losses * loss.counts.to(losses.device, non_blocking=True)
     divisor = loss.divisor.to(losses.device) if isinstance(loss.divisor, Tensor) else loss.divisor
     work.value = (losses.sum() / divisor).view(1, 1, 1)
     return work.value

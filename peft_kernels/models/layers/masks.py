@@ -67,13 +67,13 @@ def build_mask(build: Callable[..., Tensor | None], **call: Any) -> Tensor | Non
     stack = 0 if own is not None and len(own.packings) == 1 else ctx.stack  # BERT makes its mask before the stack
     packing = None if own is None or stack is None or own.by_module or not ctx.verified else own.packings[stack]
     in_place = packing is not None and own is not None and stack in own.in_place
-    if padding is None or build is not masking_utils.sdpa_mask:
+    if build is not masking_utils.sdpa_mask or (padding is None and not (packing and packing.shares)):
         mask = build(**call)
     elif causal and in_place and packing is not None and packing.pads_right:  # no token sees the padding
         mask, padding = build(**call | {"attention_mask": None}), None
     elif whole and ends_together and not past and not in_place and (window := _window(packing, plain, call)) >= 0:
-        return padding.new_empty(1, 1, 0, window)
-    elif bidirectional and (packing is not None or _for_our_kernel(ctx, padding)):
+        return torch.empty(1, 1, 0, window, dtype=torch.bool, device=call["device"])
+    elif padding is not None and bidirectional and (packing is not None or _for_our_kernel(ctx, padding)):
         mask = padding[:, None, None, :]  # one row of keys, which the host need not read
     else:
         mask = build(**call)

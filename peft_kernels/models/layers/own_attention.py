@@ -188,6 +188,7 @@ class OwnAttention(Fused):
             raise RuntimeError("a layer with a prefix was called on its own; its prefix is made by the whole model")
         prefix, own = context.prefixes.get(place), context.unpadding if torch.is_grad_enabled() else None
         rows = None if own is None or context.stack is None else own.of_attention(context.stack, place[0])
+        rows = None if rows is not None and rows.queries.shares else rows  # it goes through the rows one by one
         if prefix is None and rows is None:
             return self.original(*args, **kwargs)
         return self._in_mode(prefix, rows, args, kwargs)

@@ -21,7 +21,7 @@ def takes(rows: PackedAttention, q: Tensor, mask: object, options: Arguments) ->
     if q.device.type in GPUS or any(isinstance(t, Tensor) and t.dim() > 1 for t in others):
         return False
     usual = all(t is None or (isinstance(t, Tensor) and t.dim() == 4) for t in (mask, options.get("position_bias")))
-    return usual and not (rows.queries.has_holes or rows.keys.has_holes)
+    return usual and not (rows.queries.shares or rows.queries.has_holes or rows.keys.has_holes)
 
 
 def _cut(table: Tensor | None, row: int, queries: slice, keys: slice) -> Tensor | None:

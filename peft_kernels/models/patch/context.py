@@ -36,6 +36,13 @@ class Prefix(NamedTuple):
     masked: bool = False  # peft's: the attention's mask has columns for it
 
 
+class DistinctRows(NamedTuple):
+    """Of an encoder's batch, on the CPU."""
+
+    rows: Tensor  # the first that has each source
+    inverse: Tensor  # [B]: each row's place among those
+
+
 class LayerCall:
     """What one part of a layer leaves for another. It ends with the layer's call."""
 
@@ -65,6 +72,7 @@ class ForwardContext(NamedTuple):
     weights: bool = False  # whether the attention's weights are asked for
     observer: Callable[..., None] | None = None  # called with each attention, its keys, values and mask, and λ
     unpadding: "Unpadding | None" = None
+    sources: DistinctRows | None = None
     planned: bool = False  # whether the whole model has decided what is packed
     head: "HeadWork | None" = None
     prompt: dict[int, Prefix] | None = None  # a decoder's, by layer

@@ -18,6 +18,7 @@ from peft_kernels.ops.arguments import check_flag, check_rate
 
 if TYPE_CHECKING:
     from peft_kernels.models.spec.heads import Head
+    from peft_kernels.models.spec.sharing import Sharing
 
 Unpad = bool | Literal["always"]
 
@@ -27,11 +28,13 @@ class Options:
     unpad: Unpad = True
     fused_loss: bool = False
     label_smoothing: float = 0.0
+    share_prompts: bool = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.unpad, bool) and self.unpad != "always":
             raise TypeError(f"unpad must be True or False, or 'always', not {self.unpad!r}")
         check_flag("fused_loss", self.fused_loss)
+        check_flag("share_prompts", self.share_prompts)
         check_rate("label_smoothing", self.label_smoothing)
         if self.label_smoothing and not self.fused_loss:
             raise ValueError("label_smoothing is part of the fused loss; pass fused_loss=True with it")
@@ -51,6 +54,7 @@ class ModelState:
         self.family: Family | None = None  # as it was registered or discovered when the model was patched
         # What the probe found, with the key of those modules: for the whole model, and under True for its base model.
         self.heads: dict[bool, tuple[int | None, Head]] = {}
+        self.sharing: dict[bool, Sharing] = {}  # likewise, for as long as that holds, once a call has needed it
         self.padding_read: Tensor | None = None  # the padding guard's finding on a GPU, until the next call
 
     @property

@@ -34,7 +34,7 @@ class Head(NamedTuple):
 Stub = Callable[[Head | None], PreTrainedModel]
 
 
-def _inputs(spec: ModelSpec) -> tuple[Arguments, Tensor]:
+def padded_batch(spec: ModelSpec) -> tuple[Arguments, Tensor]:
     """A padded batch, and its real positions."""
     model, config = spec.model, spec.model.config
     real = torch.arange(max(_LENGTHS)) < torch.tensor(_LENGTHS)[:, None]
@@ -126,7 +126,7 @@ def discover(stub: Stub, always: bool = False) -> Head:
         return Head(unknown)
     if fallback and "input_ids" not in parameters_of(type(plain)):
         return Head(fallback)
-    inputs, real = _inputs(spec)
+    inputs, real = padded_batch(spec)
     try:
         expected = _logits(plain, inputs, real)
     except RuntimeError:  # a multiple-choice head takes a row for each choice

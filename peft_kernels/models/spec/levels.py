@@ -55,7 +55,7 @@ def results(model: PreTrainedModel, inputs: Arguments, real: Tensor, gradient: b
     return found | (_cached(output, real) if inputs.get("use_cache") else {})
 
 
-def _same(found: Results, expected: Results) -> bool:
+def same(found: Results, expected: Results) -> bool:
     """A gradient has been rounded twice as often, through weights that are not made to damp that."""
     shares = {name: 1e-2 if name == "gradient" else 1e-4 for name in expected}
     return all(name in found and probe.agree(found[name], expected[name], share) for name, share in shares.items())
@@ -88,7 +88,7 @@ def highest(
         except Exception:  # code that cannot take packed rows
             return False
         packed = any("ran packed" in line for line in model.last_call)
-        return packed and _same(found, expected[call])
+        return packed and same(found, expected[call])
 
     by_module = stub(head._replace(whole_layers=False))
     if not agrees(by_module, "right"):

@@ -15,6 +15,7 @@ from peft_kernels.models.adapters.registry import chosen, running
 from peft_kernels.models.batch import sequences
 from peft_kernels.models.batch.by_module import packing_in
 from peft_kernels.models.batch.sequences import Sequences, cache_in, tokens_shape
+from peft_kernels.models.batch.shared_packing import SharedPacking
 from peft_kernels.models.layers import linear
 from peft_kernels.models.patch import patch_set
 from peft_kernels.models.patch.context import TASK_IDS, ForwardContext, current
@@ -181,6 +182,8 @@ def _gated_matmul(ffn: GatedFFN, matrix: nn.Module, h: Tensor, weight: Tensor, b
     if rows := packing_in(own) if own.packed is None else own.packed["self"].queries:
         starts = rows.offsets(h.device)  # the sequences are the packed ones
         gating = gating._replace(sequences=Sequences(starts[:-1].long() + gating.inserted, starts))
+        if isinstance(rows, SharedPacking) and gating.task_ids is not None:
+            gating = gating._replace(task_ids=rows.by_sequence(gating.task_ids))
     residual, gate = call.residual, _gate(network, ffn, gating, call.layer, x, h)
     call.ffn_input, call.residual = x, residual  # a learned x0 has been through the FFN's first matrix since
     offsets = None if gating.sequences.offsets is None else gating.sequences.offsets.to(h.device)

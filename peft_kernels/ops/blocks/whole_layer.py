@@ -14,7 +14,7 @@ from peft_kernels.ops.blocks.steps import Maybe, Steps
 from peft_kernels.ops.prefix_attention import planned
 from peft_kernels.ops.registration import direct
 
-_OF_ATTENTION = 13  # tensors that it saves, right after the weights
+_OF_ATTENTION = 14  # tensors that it saves, right after the weights
 
 
 class Layer(NamedTuple):

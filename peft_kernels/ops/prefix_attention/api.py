@@ -18,7 +18,7 @@ from peft_kernels.ops.arguments import (
     operand,
 )
 from peft_kernels.ops.packing import checked_offsets
-from peft_kernels.ops.prefix_attention import library, reference, sdpa, vendor
+from peft_kernels.ops.prefix_attention import library, reference, sdpa, shared_keys, vendor
 from peft_kernels.ops.prefix_attention.call import MAX_HEAD_SIZE, Call
 
 
@@ -78,7 +78,7 @@ def checked_call(
     q: Tensor, k: Tensor, v: Tensor, prefix_k: Tensor | None, prefix_v: Tensor | None, mask: Tensor | None = None,
     causal: bool = False, scale: float | None = None, dropout: float = 0.0, window: int | None = None,
     softcap: float | None = None, position_bias: Tensor | None = None, cu_seqlens: Tensor | None = None,
-    cu_seqlens_k: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None, shared_lengths: Tensor | None = None,
 ) -> Call:  # fmt: skip
     """It has no seed yet."""
     q = operand("q", q)
@@ -99,6 +99,10 @@ def checked_call(
         sequences = cu_seqlens.shape[0] - 1
     elif cu_seqlens_k is not None:
         raise ValueError("cu_seqlens_k is given without cu_seqlens, the offsets of the queries")
+    if shared_lengths is not None:
+        if cu_seqlens_k is None or not causal or mask is not None or position_bias is not None:
+            raise ValueError("shared_lengths needs cu_seqlens and causal=True, and takes no mask or position_bias")
+        shared_lengths = shared_keys.checked(shared_lengths, cu_seqlens_k)
     prefix_k, prefix_v = _prefixes(prefix_k, prefix_v, q, kv_heads, sequences)
 
     mask = _score_term("mask", mask, q, keys, (torch.bool, *FLOATS))
@@ -115,7 +119,7 @@ def checked_call(
         check_count("window", window)
 
     return Call(
-        q, k, v, prefix_k, prefix_v, mask, bias, cu_seqlens, cu_seqlens_k,
+        q, k, v, prefix_k, prefix_v, mask, bias, cu_seqlens, cu_seqlens_k, shared_lengths,
         seed=None,
         causal=bool(causal),
         window=window or 0,
@@ -135,6 +139,7 @@ def _variant(call: Call) -> trust.Variant:
         mask="additive" if call.mask is not None and call.mask.is_floating_point() else mask,
         bias=None if call.bias is None else "hqk",
         packed=None if call.cu_seqlens is None else (150, 9, 70),
+        shared=None if call.shared_lengths is None else (0, 140, 145),
         causal=call.causal,
         window=50 if call.window else None,
         softcap=5.0 if call.softcap else None,
@@ -198,6 +203,7 @@ def prefix_attention(  # type: ignore[misc]
     position_bias: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
+    shared_lengths: Tensor | None = None,
     route: str | None = None,
     backend: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -221,6 +227,8 @@ def prefix_attention(  # type: ignore[misc]
         position_bias: added to the scores, and differentiable; broadcasts to `[B, H, Sq, Sk]`.
         cu_seqlens: `[N + 1]` rising offsets, from 0 to Sq, of N sequences packed into one row (B is 1).
         cu_seqlens_k: the keys' offsets, where they differ from the queries'.
+        shared_lengths: `[N]`. Sequence n begins with so many of the keys of sequence n - 1, which may be shared ones
+            in turn, and its own follow them. It needs `causal`, and takes no mask or bias.
         route: "single" is our kernels alone. "vendor" leaves the real keys to PyTorch's fused attention; it is the
             default on a GPU wherever it applies, but for packed sequences, and unless tuning found otherwise.
         backend: overrides `use_backend` for this call.
@@ -236,7 +244,7 @@ def prefix_attention(  # type: ignore[misc]
     """
     call = checked_call(
         q, k, v, prefix_k, prefix_v, mask, causal, scale, dropout, window, softcap, position_bias, cu_seqlens,
-        cu_seqlens_k,
+        cu_seqlens_k, shared_lengths,
     )  # fmt: skip
     check_choice("route", route, (None, "vendor", "single"))
     q = call.q

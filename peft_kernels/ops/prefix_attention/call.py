@@ -22,6 +22,7 @@ class Call(NamedTuple):
     bias: Tensor | None  # the same shape; additive
     cu_seqlens: Tensor | None  # int32 [sequences + 1]; B is then 1
     cu_seqlens_k: Tensor | None
+    shared_lengths: Tensor | None  # int32 [sequences]: the keys of the sequence before that come ahead of its own
     seed: Tensor | None  # None without dropout
     causal: bool
     window: int  # 0: none
@@ -46,8 +47,9 @@ class Call(NamedTuple):
     def prefix_only(self) -> "Call":
         no_keys = None if self.cu_seqlens_k is None else self.cu_seqlens_k.new_zeros(self.cu_seqlens_k.shape)
         return self._replace(
-            k=self.k[:, :, :0], v=self.v[:, :, :0], mask=None, bias=None, cu_seqlens_k=no_keys, causal=False, window=0
-        )
+            k=self.k[:, :, :0], v=self.v[:, :, :0], mask=None, bias=None, cu_seqlens_k=no_keys, shared_lengths=None,
+            causal=False, window=0,
+        )  # fmt: skip
 
 
 class Wanted(NamedTuple):

@@ -22,11 +22,21 @@ def _share_out(threads: int, tasks_per_thread: int, sequences: int, kv_heads: in
     return chunks, max(min(2 * threads // (chunks * kv_heads), most), 1) if starved else 1
 
 
+@functools.lru_cache(maxsize=1024)
+def _share_out_with_shared_keys(threads: int, sequences: int, kv_heads: int, queries: int) -> tuple[int, int]:
+    """Few tasks, since each sums into a gradient of all keys. Splits come first: one sequence holds the prompt."""
+    wanted = -(-2 * threads // kv_heads) if threads > 1 else 1
+    splits = max(min(wanted, queries // (sequences * kv_heads * MIN_SPLIT_QUERIES)), 1)
+    return min(sequences, -(-wanted // splits)), splits
+
+
 def _shares(call: Call, tasks_per_thread: int = TASKS_PER_THREAD) -> tuple[int, int, int]:
     """The sequences, `chunks` and `splits`."""
     (batch, heads, queries, _), sequences = call.q.shape, call.sequences
-    threads = torch.get_num_threads()
-    return sequences, *_share_out(threads, tasks_per_thread, sequences, call.k.shape[1], batch * heads * queries)
+    threads, sizes = torch.get_num_threads(), (sequences, call.k.shape[1], batch * heads * queries)
+    if call.shared_lengths is not None:
+        return sequences, *_share_out_with_shared_keys(threads, *sizes)
+    return sequences, *_share_out(threads, tasks_per_thread, *sizes)
 
 
 def _over_keys(term: Tensor | None, k: Tensor) -> Tensor | None:
@@ -38,8 +48,8 @@ def _fields(
 ) -> tuple[object, ...]:
     return (
         call.q, call.k, call.v, call.prefix_k, call.prefix_v, _over_keys(call.mask, call.k),
-        _over_keys(call.bias, call.k), call.cu_seqlens, call.cu_seqlens_k, shares[0], *call.reach, call.scale,
-        call.softcap, (call.seed, call.dropout), shares[1], shares[2], out, lse, gate,
+        _over_keys(call.bias, call.k), call.cu_seqlens, call.cu_seqlens_k, call.shared_lengths, shares[0], *call.reach,
+        call.scale, call.softcap, (call.seed, call.dropout), shares[1], shares[2], out, lse, gate,
     )  # fmt: skip
 
 

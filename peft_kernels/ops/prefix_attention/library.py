@@ -46,14 +46,15 @@ def _gate(prefix_lse: Tensor, keys_lse: Tensor) -> Tensor:
 
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, prefix_k: Tensor, prefix_v: Tensor, mask: Tensor | None, bias: Tensor | None,
-    cu_seqlens: Tensor | None, cu_seqlens_k: Tensor | None, seed: Tensor | None,
+    cu_seqlens: Tensor | None, cu_seqlens_k: Tensor | None, shared_lengths: Tensor | None, seed: Tensor | None,
     causal: bool, window: int, scale: float, softcap: float, dropout: float,
     gated: bool, with_gate: bool, backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """Returns out, lse and the gate (empty unless asked for)."""
     call = Call(
-        q, k, v, prefix_k, prefix_v, mask, bias, cu_seqlens, cu_seqlens_k, seed, causal, window, scale, softcap, dropout
-    )
+        q, k, v, prefix_k, prefix_v, mask, bias, cu_seqlens, cu_seqlens_k, shared_lengths, seed,
+        causal, window, scale, softcap, dropout,
+    )  # fmt: skip
     kernels = launcher("prefix_attention", backend.removesuffix(VENDOR))
     if backend.endswith(VENDOR) and q.numel():
         like, _, no_gate = _empty_outputs(q, False)
@@ -106,14 +107,15 @@ def gradients(
 def _backward(
     d_out: Tensor, out: Tensor, lse: Tensor, gate: Tensor | None, d_gate: Tensor | None,
     q: Tensor, k: Tensor, v: Tensor, prefix_k: Tensor, prefix_v: Tensor, mask: Tensor | None, bias: Tensor | None,
-    cu_seqlens: Tensor | None, cu_seqlens_k: Tensor | None, seed: Tensor | None,
+    cu_seqlens: Tensor | None, cu_seqlens_k: Tensor | None, shared_lengths: Tensor | None, seed: Tensor | None,
     causal: bool, window: int, scale: float, softcap: float, dropout: float,
     gated: bool, wanted: Sequence[bool], backend: str,
 ) -> list[Tensor]:  # fmt: skip
     """Returns the gradients that are wanted, in the order of `Wanted`."""
     call = Call(
-        q, k, v, prefix_k, prefix_v, mask, bias, cu_seqlens, cu_seqlens_k, seed, causal, window, scale, softcap, dropout
-    )
+        q, k, v, prefix_k, prefix_v, mask, bias, cu_seqlens, cu_seqlens_k, shared_lengths, seed,
+        causal, window, scale, softcap, dropout,
+    )  # fmt: skip
     upstream = Upstream(d_out, out, lse, gate, None if d_gate is None else d_gate.contiguous())
     return [grad for grad in gradients(call, upstream, gated, wanted, backend) if grad is not None]
 

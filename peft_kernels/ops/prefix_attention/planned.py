@@ -10,7 +10,7 @@ from torch import Tensor
 from peft_kernels.backends import choice, rng
 from peft_kernels.backends.tracing import Tensors
 from peft_kernels.ops import traced
-from peft_kernels.ops.prefix_attention import api, library, varlen, vendor
+from peft_kernels.ops.prefix_attention import api, library, shared_keys, varlen, vendor
 from peft_kernels.ops.prefix_attention.call import Call, Upstream
 from peft_kernels.ops.registration import direct, is_plain, launcher, spread
 
@@ -117,10 +117,16 @@ class _Attention(torch.autograd.Function):
 _apply = direct(_Attention)
 
 
+def _merges(call: Call) -> bool:
+    """Whether there is more to see than a sequence's own keys, so that softmaxes are merged."""
+    return call.prefix_k.shape[2] > 0 or call.shared_lengths is not None
+
+
 def _takes_varlen(call: Call) -> bool:
     """Whether PyTorch's kernel runs these packed sequences. It is checked without dropout, which is its own."""
-    has_prefix = call.prefix_k.shape[2] > 0
-    if vendor.obstacle(call, True, False) if has_prefix else varlen.obstacle(call):
+    if vendor.obstacle(call, True, False) if _merges(call) else varlen.obstacle(call):
+        return False
+    if call.shared_lengths is not None and not shared_keys.suits_flash_attention(call):
         return False
     if not torch.backends.cuda.flash_sdp_enabled():
         return False
@@ -141,11 +147,11 @@ def plan(*tensors: Any, backend: str | None, longest: int = 0, **options: Any) -
     kernels: ModuleType | None
     if longest and requested == "auto" and _takes_varlen(call):
         name = "triton" + library.VENDOR
-        kernels = launcher("prefix_attention", "triton") if call.prefix_k.shape[2] else None
+        kernels = launcher("prefix_attention", "triton") if _merges(call) else None
     else:
         name = api.backend_and_route(call, requested, None, vendor.obstacle(call, True, False))
         if name == "reference" or (name.startswith("cuda") and torch.is_grad_enabled()):  # a later layer may train
             return None
         kernels = launcher("prefix_attention", name.removesuffix(library.VENDOR))
     no_prefix = call.q.new_empty(1, call.k.shape[1], 0, call.q.shape[3])
-    return Plan(name, kernels, call.q.dtype, no_prefix, call[5:9], call[10:], longest)
+    return Plan(name, kernels, call.q.dtype, no_prefix, call[5:10], call[11:], longest)

@@ -13,11 +13,24 @@ def _sequence_of(cu_seqlens: Tensor, position: Tensor) -> Tensor:
     return (position[:, None] >= cu_seqlens[None, 1:-1]).sum(-1)
 
 
+def keys_of_sequences(offsets: Tensor, shared: Tensor, j: Tensor) -> tuple[Tensor, Tensor]:
+    """Which keys each sequence has, as bool [N, Sk]; and how many come before each key in a sequence that has it."""
+    holder, n = _sequence_of(offsets, j), torch.arange(shared.shape[0], device=j.device)
+    place = j - offsets[holder] + shared[holder]
+    handed_on = torch.where(n[:, None] > n, shared[:, None], j.shape[0]).cummin(0).values  # to n, from an earlier one
+    return (n[:, None] >= holder) & (place < handed_on[:, holder]), place
+
+
 def _visible(call: Call, i: Tensor, j: Tensor) -> Tensor:
     """Which keys `j` the queries `i` see, by position and mask: broadcasts to [B, H, Sq, Sk]."""
     if call.cu_seqlens is None or call.cu_seqlens_k is None:
         distance = (i + j.shape[0] - i.shape[0])[:, None] - j  # 0 between the last query and the last key
         visible = torch.ones_like(distance, dtype=torch.bool)
+    elif call.shared_lengths is not None:
+        sequence = _sequence_of(call.cu_seqlens, i)
+        has, place = keys_of_sequences(call.cu_seqlens_k, call.shared_lengths, j)
+        own_place = i + (call.shared_lengths + call.cu_seqlens_k.diff() - call.cu_seqlens[1:])[sequence]
+        distance, visible = own_place[:, None] - place, has[sequence]
     else:
         sequence = _sequence_of(call.cu_seqlens, i)
         distance = (i + (call.cu_seqlens_k - call.cu_seqlens)[sequence + 1])[:, None] - j

@@ -70,6 +70,15 @@ def _columns(offsets: Tensor) -> tuple[Tensor, Tensor]:
     return index.clamp(min=0), index >= offsets[:-1, None]
 
 
+def _columns_of_keys(call: Call, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    if call.shared_lengths is None:
+        return _columns(offsets)
+    every_key = torch.arange(call.k.shape[2], device=offsets.device)
+    real, index = reference.keys_of_sequences(offsets, call.shared_lengths, every_key)[0].byte().sort(stable=True)
+    first = len(every_key) - int((call.shared_lengths + offsets.diff()).max())
+    return index[:, first:], real[:, first:].bool()
+
+
 def _term_of_rows(term: Tensor | None, call: Call, queries: Tensor, keys: Tensor) -> Tensor | None:
     if term is None:
         return None
@@ -80,7 +89,7 @@ def _term_of_rows(term: Tensor | None, call: Call, queries: Tensor, keys: Tensor
 def prefix_attention(call: Call, gated: bool, with_gate: bool) -> tuple[Tensor, Tensor | None]:
     if call.cu_seqlens is None or call.cu_seqlens_k is None:
         return _of_rows(call, gated, with_gate)
-    (queries, real_queries), (keys, real_keys) = _columns(call.cu_seqlens), _columns(call.cu_seqlens_k)
+    (queries, real_queries), (keys, real_keys) = _columns(call.cu_seqlens), _columns_of_keys(call, call.cu_seqlens_k)
     q, k, v = (t[0][:, index].transpose(0, 1) for t, index in zip(call[:3], (queries, keys, keys), strict=True))
     mask, bias = (_term_of_rows(term, call, queries, keys) for term in (call.mask, call.bias))
     real_keys = real_keys[:, None, None]
@@ -88,7 +97,7 @@ def prefix_attention(call: Call, gated: bool, with_gate: bool) -> tuple[Tensor, 
         mask = real_keys if mask is None else mask & real_keys
     else:
         mask = torch.where(real_keys, mask, -math.inf)
-    rows = call._replace(q=q, k=k, v=v, mask=mask, bias=bias, cu_seqlens=None, cu_seqlens_k=None)
+    rows = call._replace(q=q, k=k, v=v, mask=mask, bias=bias, cu_seqlens=None, cu_seqlens_k=None, shared_lengths=None)
     out, gate = (
         None if t is None else t.transpose(0, 1)[:, real_queries][None] for t in _of_rows(rows, gated, with_gate)
     )

@@ -32,6 +32,7 @@ from peft_kernels.ops.prefix_attention.triton_scores import (
     term_block,
     term_of,
 )  # fmt: skip
+from peft_kernels.ops.prefix_attention.triton_shared import earlier, length_of, stretch
 from peft_kernels.ops.triton_packing import packed_tile
 
 
@@ -83,10 +84,33 @@ def _query_step(
     return b_dq
 
 
+@triton.jit
+def _over_keys(
+    b_dq: tl.tensor, b_q: tl.tensor, b_do: tl.tensor, b_lse: tl.tensor, b_delta: tl.tensor, o_q: tl.tensor,
+    first: tl.tensor, k: Heads, v: Heads, kv_head: tl.tensor, rules: Rules, stream: Stream, rescale: tl.tensor,
+    d_bias: Term, S: tl.constexpr, WANT_Q: tl.constexpr, WANT_BIAS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    place = rules.place
+    keys = rows_of(k, place.batch, kv_head, place.k_start, place.k_len, S)
+    values = rows_of(v, place.batch, kv_head, place.k_start, place.k_len, S)
+    tiles = span(rules, first, S, True)
+    for start in range(tiles.inner_lo, tiles.inner_hi, S.BK):
+        b_dq = _query_step(
+            b_dq, b_q, b_do, b_lse, b_delta, o_q, keys, values, start,
+            rules, stream, rescale, d_bias, S, INNER, WANT_Q, WANT_BIAS,
+        )  # fmt: skip
+    for n in range(tiles.edges):
+        b_dq = _query_step(
+            b_dq, b_q, b_do, b_lse, b_delta, o_q, keys, values, edge_tile(tiles, n, S.BK),
+            rules, stream, rescale, d_bias, S, EDGE, WANT_Q, WANT_BIAS,
+        )  # fmt: skip
+    return b_dq
+
+
 @triton.jit(do_not_specialize=UNSPECIALIZED)
 def attention_query_grad(
     q: Heads, k: Heads, v: Heads, prefix_k: Heads, prefix_v: Heads, mask: Term, bias: Term,
-    p_cu_q: tl.tensor, p_cu_k: tl.tensor, p_seed: tl.tensor,
+    p_cu_q: tl.tensor, p_cu_k: tl.tensor, p_shared: tl.tensor, p_seed: tl.tensor,
     H: tl.tensor, Sq: tl.tensor, Sk: tl.tensor, L: tl.tensor, sequences: tl.tensor,
     behind: tl.tensor, ahead: tl.tensor, half_threshold: tl.tensor,
     scale: tl.tensor, softcap: tl.tensor, rescale: tl.tensor,
@@ -130,18 +154,20 @@ def attention_query_grad(
                     rules, stream, rescale, own_d_bias, S, PREFIX, True, False,
                 )  # fmt: skip
 
-        keys = rows_of(k, place.batch, kv_head, place.k_start, place.k_len, S)
-        values = rows_of(v, place.batch, kv_head, place.k_start, place.k_len, S)
-        tiles = span(rules, first, S, True)
-        for start in range(tiles.inner_lo, tiles.inner_hi, S.BK):
-            b_dq = _query_step(
-                b_dq, b_q, b_do, b_lse, b_delta[:, None], o_q, keys, values, start,
-                rules, stream, rescale, own_d_bias, S, INNER, WANT_Q, WANT_BIAS,
-            )  # fmt: skip
-        for n in range(tiles.edges):
-            b_dq = _query_step(
-                b_dq, b_q, b_do, b_lse, b_delta[:, None], o_q, keys, values, edge_tile(tiles, n, S.BK),
-                rules, stream, rescale, own_d_bias, S, EDGE, WANT_Q, WANT_BIAS,
+        if S.SHARED:
+            length = length_of(p_cu_k, p_shared, sequence, Sk)
+            holder, end = sequence, length
+            while holder >= 0:
+                own = stretch(rules, p_cu_k, p_shared, holder, end, length, Sk)
+                b_dq = _over_keys(
+                    b_dq, b_q, b_do, b_lse, b_delta[:, None], o_q, first, k, v, kv_head,
+                    own, stream, rescale, own_d_bias, S, WANT_Q, WANT_BIAS,
+                )  # fmt: skip
+                holder, end = earlier(p_shared, holder)
+        else:
+            b_dq = _over_keys(
+                b_dq, b_q, b_do, b_lse, b_delta[:, None], o_q, first, k, v, kv_head,
+                rules, stream, rescale, own_d_bias, S, WANT_Q, WANT_BIAS,
             )  # fmt: skip
         if WANT_Q:
             grads, b_dq = rows_of(d_q, place.batch, head, place.q_start, place.q_len, S), b_dq * scale
@@ -192,10 +218,29 @@ def _key_step(
     return b_dk, b_dv
 
 
+@triton.jit
+def _over_queries(
+    b_dk: tl.tensor, b_dv: tl.tensor, b_k: tl.tensor, b_v: tl.tensor, o_k: tl.tensor, first: tl.tensor,
+    queries: Queries, rules: Rules, stream: Stream, rescale: tl.tensor,
+    S: tl.constexpr, WANT_K: tl.constexpr, WANT_V: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    tiles, keys = span(rules, first, S, False), rules.place.k_len
+    for start in range(tiles.inner_lo, tiles.inner_hi, S.BQ):
+        b_dk, b_dv = _key_step(
+            b_dk, b_dv, b_k, b_v, o_k, keys, queries, start, rules, stream, rescale, S, INNER, WANT_K, WANT_V
+        )
+    for n in range(tiles.edges):
+        edge = edge_tile(tiles, n, S.BQ)
+        b_dk, b_dv = _key_step(
+            b_dk, b_dv, b_k, b_v, o_k, keys, queries, edge, rules, stream, rescale, S, EDGE, WANT_K, WANT_V
+        )
+    return b_dk, b_dv
+
+
 @triton.jit(do_not_specialize=UNSPECIALIZED)
 def attention_key_grad(
     q: Heads, k: Heads, v: Heads, prefix_k: Heads, prefix_v: Heads, mask: Term, bias: Term,
-    p_cu_q: tl.tensor, p_cu_k: tl.tensor, p_seed: tl.tensor,
+    p_cu_q: tl.tensor, p_cu_k: tl.tensor, p_shared: tl.tensor, p_seed: tl.tensor,
     H: tl.tensor, Sq: tl.tensor, Sk: tl.tensor, L: tl.tensor, sequences: tl.tensor,
     behind: tl.tensor, ahead: tl.tensor, half_threshold: tl.tensor,
     scale: tl.tensor, softcap: tl.tensor, rescale: tl.tensor,
@@ -227,16 +272,22 @@ def attention_key_grad(
         head = kv_head * S.GROUP + member
         rules = Rules(place, term_of(mask, place, head), term_of(bias, place, head), behind, ahead, scale, softcap)
         stream = open_stream(p_seed, place.batch * H + head, half_threshold, S.DROPOUT)
-        queries = _queries_of(q, d_out, p_lse, p_delta, place, head, H, Sq, S)
-        tiles = span(rules, first, S, False)
-        for start in range(tiles.inner_lo, tiles.inner_hi, S.BQ):
-            b_dk, b_dv = _key_step(
-                b_dk, b_dv, b_k, b_v, o_k, place.k_len, queries, start, rules, stream, rescale, S, INNER, WANT_K, WANT_V
-            )
-        for n in range(tiles.edges):
-            edge = edge_tile(tiles, n, S.BQ)
-            b_dk, b_dv = _key_step(
-                b_dk, b_dv, b_k, b_v, o_k, place.k_len, queries, edge, rules, stream, rescale, S, EDGE, WANT_K, WANT_V
+        if S.SHARED:  # its own sequence, and the next ones for as long as they share the tile's first key
+            reader, end = sequence, length_of(p_cu_k, p_shared, sequence, Sk)
+            before = tl.load(p_shared + sequence) + first
+            while (end > before) & (reader < sequences):
+                theirs = Rules(locate(reader, p_cu_q, p_cu_k, Sq, Sk, S), mask, bias, behind, ahead, scale, softcap)
+                own = stretch(theirs, p_cu_k, p_shared, sequence, end, length_of(p_cu_k, p_shared, reader, Sk), Sk)
+                queries = _queries_of(q, d_out, p_lse, p_delta, own.place, head, H, Sq, S)
+                b_dk, b_dv = _over_queries(
+                    b_dk, b_dv, b_k, b_v, o_k, first, queries, own, stream, rescale, S, WANT_K, WANT_V
+                )
+                reader += 1
+                end = tl.minimum(end, tl.load(p_shared + tl.minimum(reader, sequences - 1)))
+        else:
+            queries = _queries_of(q, d_out, p_lse, p_delta, place, head, H, Sq, S)
+            b_dk, b_dv = _over_queries(
+                b_dk, b_dv, b_k, b_v, o_k, first, queries, rules, stream, rescale, S, WANT_K, WANT_V
             )
     if WANT_K:
         store_rows(rows_of(d_k, place.batch, kv_head, place.k_start, place.k_len, S), first, b_dk * scale, S.BK, S)
@@ -247,7 +298,7 @@ def attention_key_grad(
 @triton.jit(do_not_specialize=[*UNSPECIALIZED, "slots"])
 def attention_prefix_grad(
     q: Heads, k: Heads, v: Heads, prefix_k: Heads, prefix_v: Heads, mask: Term, bias: Term,
-    p_cu_q: tl.tensor, p_cu_k: tl.tensor, p_seed: tl.tensor,
+    p_cu_q: tl.tensor, p_cu_k: tl.tensor, p_shared: tl.tensor, p_seed: tl.tensor,
     H: tl.tensor, Sq: tl.tensor, Sk: tl.tensor, L: tl.tensor, sequences: tl.tensor,
     behind: tl.tensor, ahead: tl.tensor, half_threshold: tl.tensor,
     scale: tl.tensor, softcap: tl.tensor, rescale: tl.tensor,

@@ -23,6 +23,7 @@ from peft_kernels.ops.prefix_attention.triton_scores import (
     store_rows,
     term_of,
 )  # fmt: skip
+from peft_kernels.ops.prefix_attention.triton_shared import earlier, length_of, stretch
 
 # Arguments that change from call to call, and must not cause a compilation.
 UNSPECIALIZED = ["H", "Sq", "Sk", "L", "sequences", "behind", "ahead", "half_threshold"]
@@ -51,10 +52,27 @@ def _attend(
     return b_acc, b_new_max, b_sum
 
 
+@triton.jit
+def _over_keys(
+    b_acc: tl.tensor, b_max: tl.tensor, b_sum: tl.tensor, b_q: tl.tensor, o_q: tl.tensor, first: tl.tensor,
+    k: Heads, v: Heads, kv_head: tl.tensor, rules: Rules, stream: Stream, S: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    place = rules.place
+    keys = rows_of(k, place.batch, kv_head, place.k_start, place.k_len, S)
+    values = rows_of(v, place.batch, kv_head, place.k_start, place.k_len, S)
+    tiles = span(rules, first, S, True)
+    for start in range(tiles.inner_lo, tiles.inner_hi, S.BK):
+        b_acc, b_max, b_sum = _attend(b_acc, b_max, b_sum, b_q, o_q, keys, values, start, rules, stream, S, INNER)
+    for n in range(tiles.edges):
+        edge = edge_tile(tiles, n, S.BK)
+        b_acc, b_max, b_sum = _attend(b_acc, b_max, b_sum, b_q, o_q, keys, values, edge, rules, stream, S, EDGE)
+    return b_acc, b_max, b_sum
+
+
 @triton.jit(do_not_specialize=UNSPECIALIZED)
 def attention_forward(
     q: Heads, k: Heads, v: Heads, prefix_k: Heads, prefix_v: Heads, mask: Term, bias: Term,
-    p_cu_q: tl.tensor, p_cu_k: tl.tensor, p_seed: tl.tensor,
+    p_cu_q: tl.tensor, p_cu_k: tl.tensor, p_shared: tl.tensor, p_seed: tl.tensor,
     H: tl.tensor, Sq: tl.tensor, Sk: tl.tensor, L: tl.tensor, sequences: tl.tensor,
     behind: tl.tensor, ahead: tl.tensor, half_threshold: tl.tensor,
     scale: tl.tensor, softcap: tl.tensor, rescale: tl.tensor,
@@ -82,14 +100,15 @@ def attention_forward(
             b_acc, b_max, b_sum = _attend(b_acc, b_max, b_sum, b_q, o_q, keys, values, start, rules, stream, S, PREFIX)
     b_prefix_max, b_prefix_sum = b_max, b_sum
 
-    keys = rows_of(k, place.batch, kv_head, place.k_start, place.k_len, S)
-    values = rows_of(v, place.batch, kv_head, place.k_start, place.k_len, S)
-    tiles = span(rules, first, S, True)
-    for start in range(tiles.inner_lo, tiles.inner_hi, S.BK):
-        b_acc, b_max, b_sum = _attend(b_acc, b_max, b_sum, b_q, o_q, keys, values, start, rules, stream, S, INNER)
-    for n in range(tiles.edges):
-        edge = edge_tile(tiles, n, S.BK)
-        b_acc, b_max, b_sum = _attend(b_acc, b_max, b_sum, b_q, o_q, keys, values, edge, rules, stream, S, EDGE)
+    if S.SHARED:
+        length = length_of(p_cu_k, p_shared, sequence, Sk)
+        holder, end = sequence, length
+        while holder >= 0:
+            own = stretch(rules, p_cu_k, p_shared, holder, end, length, Sk)
+            b_acc, b_max, b_sum = _over_keys(b_acc, b_max, b_sum, b_q, o_q, first, k, v, kv_head, own, stream, S)
+            holder, end = earlier(p_shared, holder)
+    else:
+        b_acc, b_max, b_sum = _over_keys(b_acc, b_max, b_sum, b_q, o_q, first, k, v, kv_head, rules, stream, S)
 
     m_blind = b_sum == 0
     b_sum = tl.where(m_blind, 1.0, b_sum)

@@ -41,7 +41,7 @@ def _term(tensor: Tensor | None, stand_in: Tensor) -> Term:
 def _spec(
     queries: int, keys: int, size: int, decodes: bool, length: int, group: int, mask: torch.dtype | None,
     mask_per_query: bool, bias: bool, banded: bool, softcap: bool, positive_scale: bool, dropout: bool, packed: bool,
-    dot_precision: str,
+    shared: bool, dot_precision: str,
 ) -> Spec:  # fmt: skip
     mask_adds = mask not in (None, torch.bool)
     return Spec(
@@ -61,6 +61,7 @@ def _spec(
         RAW=positive_scale and not (softcap or mask_adds or bias),
         DROPOUT=dropout,
         PACKED=packed,
+        SHARED=shared,
         PRECISION=dot_precision,
     )
 
@@ -76,13 +77,13 @@ class _Launcher:
         masked, biased, packed = _term(mask, q.ptr), _term(bias, q.ptr), call.cu_seqlens is not None
         self.arguments = (
             q, *others, masked, biased, *((call.cu_seqlens, call.cu_seqlens_k) if packed else (q.ptr, q.ptr)),
-            q.ptr if seed is None else seed, heads, queries, keys, length, call.sequences,
+            call.shared_lengths, q.ptr if seed is None else seed, heads, queries, keys, length, call.sequences,
             *call.reach, rng.half_threshold(call.dropout), call.scale, call.softcap, 1 / (1 - call.dropout),
         )  # fmt: skip
         self.traits = (
             size, queries <= 16, length, heads // kv_heads, None if mask is None else mask.dtype, masked.row != 0,
             bias is not None, call.causal or call.window > 0, call.softcap > 0, call.scale > 0, seed is not None,
-            packed, precision(call.q.dtype),
+            packed, call.shared_lengths is not None, precision(call.q.dtype),
         )  # fmt: skip
 
     def spec(self, queries: int, keys: int) -> Spec:

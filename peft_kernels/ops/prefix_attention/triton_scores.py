@@ -37,6 +37,7 @@ class Spec(NamedTuple):
     RAW: bool  # nothing touches the products before the softmax, so the scale joins its exponent
     DROPOUT: bool
     PACKED: bool
+    SHARED: bool  # sequences begin with keys of earlier ones
     PRECISION: str
 
 
@@ -276,6 +277,9 @@ def span(rules: Rules, first: tl.tensor, S: tl.constexpr, OF_KEYS: tl.constexpr)
         b_adds = _load_mask(rules, o_own, o_own, S)
         hi = tl.where(tl.max((b_adds != -float("inf")).to(tl.int32)) == 0, 0, hi)
         all_hi = tl.where(tl.min((b_adds == 0).to(tl.int32)) == 0, 0, all_hi)
+
+    if S.SHARED and not OF_KEYS:  # the rest of the tile holds keys that these queries do not share
+        all_hi = tl.where(first + OWN > own_len, 0, all_hi)
 
     end = tl.where(hi > lo, tl.cdiv(hi, BLOCK), lo // BLOCK) * BLOCK
     lo = lo // BLOCK * BLOCK

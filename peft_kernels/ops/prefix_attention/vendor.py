@@ -11,7 +11,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from peft_kernels.ops.prefix_attention import varlen
+from peft_kernels.ops.prefix_attention import shared_keys, varlen
 from peft_kernels.ops.prefix_attention.call import Call, Upstream, aligned
 
 DEFAULTS = {"cuda": "vendor"}  # by device type: published figures put it ahead of Triton at long lengths
@@ -26,6 +26,8 @@ def obstacle(call: Call, gated: bool, return_gate: bool) -> str | None:
     if call.cu_seqlens is not None:
         if call.cu_seqlens is not call.cu_seqlens_k or call.prefix_k.shape[0] != 1:
             return "on the vendor route, packed sequences share their prefix, and their queries and keys the offsets"
+        if call.shared_lengths is not None and call.window:
+            return "the vendor's kernel takes no window over shared keys"
         if (reason := varlen.obstacle(call)) or not call.prefix_k.shape[2]:
             return reason
     elif call.mask is not None or call.bias is not None or call.window or call.softcap:
@@ -77,11 +79,15 @@ def laid_out(found: Tensor, like: Tensor) -> Tensor:
 
 def _unpacked(call: Call) -> Call:
     """Every query sees the whole of a shared prefix, so to the prefix packed sequences are one."""
-    return call if call.cu_seqlens is None else call._replace(cu_seqlens=None, cu_seqlens_k=None)
+    return call if call.cu_seqlens is None else call._replace(cu_seqlens=None, cu_seqlens_k=None, shared_lengths=None)
+
+
+def _of_packed(call: Call) -> ModuleType:
+    return varlen if call.shared_lengths is None else shared_keys
 
 
 def forward(kernels: ModuleType, call: Call, like: Tensor, longest: int = 0) -> tuple[Tensor, Tensor]:
-    out, lse = over_keys(call) if call.cu_seqlens is None else varlen.over_keys(call, longest)
+    out, lse = over_keys(call) if call.cu_seqlens is None else _of_packed(call).over_keys(call, longest)
     out, lse = laid_out(out, like), (lse * math.log2(math.e)).contiguous()
     if call.prefix_k.shape[2]:
         kernels.merge(_unpacked(call), out, lse)
@@ -95,8 +101,10 @@ def backward(
     own, length = (d_q, d_k, d_v), call.prefix_k.shape[2]
     theirs: tuple[Tensor | None, ...] = own
     if any(grad is not None for grad in own):
-        packed = call.cu_seqlens is not None
-        theirs = varlen.grads_over_keys(call, upstream, longest) if packed else grads_over_keys(call, upstream)
+        if call.cu_seqlens is None:
+            theirs = grads_over_keys(call, upstream)
+        else:
+            theirs = _of_packed(call).grads_over_keys(call, upstream, longest)
     call = _unpacked(call)
     d_q, d_k, d_v = (
         like if like is None or grad is None else laid_out(grad, like) for grad, like in zip(theirs, own, strict=True)
