@@ -46,6 +46,17 @@ def details(reports: list[Report]) -> Iterator[list[str]]:
             yield [f"**{report['name']}**" if name == "ours" else name, *measures(result)]
 
 
+def shared_prompts() -> Iterator[list[str]]:
+    for r in stored("shared-cpu")["results"]:
+        ours, unshared = r["contenders"].values()
+        ratios = against(r["speedup"], r["target"]), against(r["less_saved"], r["target_less_saved"])
+        seconds = f"{ours['seconds']:.2f} / {unshared['seconds']:.2f}"
+        yield [r["name"].partition("LoRA, ")[2], seconds, f"{ours['share_of_limit']:.0%}", *ratios]
+    for r in stored("trl-cpu")["results"]:
+        ours, unshared = (r["contenders"][name]["seconds"] for name in ("ours", "ours without shared prompts"))
+        yield [r["name"], f"{ours:.2f} / {unshared:.2f}", "", against(unshared / ours, r["target"]), ""]
+
+
 def decoding() -> Iterator[list[str]]:
     found = stored("decode-cpu")["contenders"]
     for name, r in found.items():
@@ -82,6 +93,9 @@ def page(reports: list[Report]) -> str:
     tables = {
         "decoding": table(
             "Model | First token | Each later one | In all | A later one, over the fused base's", decoding()
+        ),
+        "shared_prompts": table(
+            "Batch | Seconds, with / without | Of the limit | As fast (target) | Less saved (target)", shared_prompts()
         ),
         "host": table("Ours / peft | Milliseconds | Calls | As fast (target)", host()),
         "dry_run": table(

@@ -6,6 +6,7 @@ import torch
 import peft_kernels as pk
 
 z = torch.zeros
+SHARED = {"cu_seqlens": torch.tensor([0, 2, 5]), "causal": True}
 ATTENTION = {"q": z(1, 4, 5, 8), "k": z(1, 2, 5, 8), "v": z(1, 2, 5, 8), "prefix_k": z(2, 3, 8), "prefix_v": z(2, 3, 8)}
 LOW_RANK = {"x": z(5, 6), "down": z(3, 6), "up": z(7, 3)}
 
@@ -53,12 +54,25 @@ def offsets(*values):
         ({"cu_seqlens": offsets(0, 4), "q": z(1, 4, 4, 8)}, "cu_seqlens_k is needed"),
         ({"cu_seqlens_k": offsets(0, 5)}, "^cu_seqlens_k is given without"),
         ({"cu_seqlens": offsets(0, 5), "q": z(2, 4, 5, 8), "k": z(2, 2, 5, 8), "v": z(2, 2, 5, 8)}, "a batch of 2"),
+        ({"shared_lengths": offsets(0), "causal": True}, "^shared_lengths needs cu_seqlens"),
+        ({"cu_seqlens": offsets(0, 2, 5), "shared_lengths": offsets(0, 1)}, "^shared_lengths needs .* causal=True"),
+        (SHARED | {"shared_lengths": offsets(0, 1), "mask": z(5)}, "takes no mask"),
+        (SHARED | {"shared_lengths": offsets(0)}, "^shared_lengths has shape"),
+        (SHARED | {"shared_lengths": offsets(0.0, 1.0)}, "^shared_lengths has dtype"),
+        (SHARED | {"shared_lengths": offsets(1, 1)}, r"^shared_lengths\[0\] is 1"),
+        (SHARED | {"shared_lengths": offsets(0, 3)}, r"^shared_lengths\[1\] is 3, but the sequence before has 2"),
         ({"backend": "gpu"}, "^backend is 'gpu'"),
     ],
 )
 def test_attention(change, message, backend):
     with pytest.raises((TypeError, ValueError), match=message):
         pk.ops.prefix_attention(**ATTENTION | {"backend": backend} | change)
+
+
+def test_a_compiled_graph_checks_its_shared_lengths():
+    compiled = torch.compile(pk.ops.prefix_attention, fullgraph=True, backend="aot_eager")
+    with pytest.raises(ValueError, match=r"shared_lengths\[1\] is 900"):
+        compiled(**ATTENTION | SHARED, shared_lengths=offsets(0, 900), backend="cpu")
 
 
 def test_a_compiled_graph_checks_its_offsets_too():

@@ -68,6 +68,19 @@ def test_packed_sequences_equal_the_sequences_apart():
     torch.testing.assert_close(pk.ops.prefix_attention(*packed, causal=True, window=3, **offsets), expected)
 
 
+def test_shared_keys_equal_a_copy_in_each_sequence():
+    q, k, v, *prefix = tensors(12, 12, batch=1)
+    offsets, shared = torch.tensor([0, 5, 7, 7, 10, 12]), torch.tensor([0, 4, 6, 5, 2])
+    sequences = ([0, 1, 2, 3, 4], 5), ([0, 1, 2, 3, 5, 6], 2), ([0, 1, 2, 3, 5, 7, 8, 9], 3), ([0, 1, 10, 11], 2)
+    options = {"causal": True, "window": 5}
+    apart = [
+        pk.ops.prefix_attention(q[:, :, own[-n:]], k[:, :, own], v[:, :, own], *prefix, **options)
+        for own, n in sequences
+    ]
+    found = pk.ops.prefix_attention(q, k, v, *prefix, cu_seqlens=offsets, shared_lengths=shared, **options)
+    torch.testing.assert_close(found, torch.cat(apart, dim=2))
+
+
 @pytest.mark.parametrize("hidden", [False, float("-inf"), torch.finfo(torch.float16).min])
 def test_a_query_that_sees_no_key(hidden):
     q, k, v, prefix_k, prefix_v = tensors()

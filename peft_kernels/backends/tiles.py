@@ -151,6 +151,25 @@ _TABLE: dict[str, dict[str, list[tuple[int, Tile]]]] = {
         for kernel in ("low_rank_down", "low_rank_up", "low_rank_hidden_grad", "lora_single")
     },
 }
+SHARED = (
+    " over shared keys"  # ends a kernel's name. Its walk through the tree takes registers, so some tiles are smaller
+)
+_TABLE |= {
+    kernel + SHARED: _TABLE[kernel] | {architecture: rows}
+    for kernel, architecture, rows in (
+        (
+            "attention_forward",
+            "sm_80",
+            [(64, Tile(128, 64, 8, 2)), (128, Tile(128, 16, 8, 2)), (256, Tile(64, 32, 4, 2))],
+        ),
+        (
+            "attention_query_grad",
+            "sm_90",
+            [(64, Tile(128, 64, 8, 3)), (128, Tile(128, 32, 8, 3)), (256, Tile(64, 32, 4, 2))],
+        ),
+        ("attention_key_grad", "gfx942", [(128, Tile(16, 64, 8, 2)), (256, Tile(16, 32, 4, 1))]),
+    )
+}
 
 
 def preferred(kernel: str, architecture: str, width: int, element_size: int) -> Tile:

@@ -18,7 +18,7 @@ from peft_kernels.backends.choice import requested_backend
 from peft_kernels.models.adapters import mixed_batch
 from peft_kernels.models.adapters.registry import base_modules
 from peft_kernels.models.batch import by_module, distinct_rows, plan, positions, sequences, sharing, survey, unpadding
-from peft_kernels.models.layers import attention, lm_head
+from peft_kernels.models.layers import attention, lm_head, trl_head
 from peft_kernels.models.layers.masks import TAKE_A_MASK
 from peft_kernels.models.layers.own_attention import OwnAttention
 from peft_kernels.models.patch import checkpointing, configs, context, hf_compat, torch_compat
@@ -58,7 +58,9 @@ def _plan_call(model: PreTrainedModel, args: Args, kwargs: Arguments, compiled: 
     if current().planned:  # by the model around this base model
         return None
     state, arguments, report = STATE[model], by_name(model, args, kwargs), list[str]()
-    context.update(ctx := current()._replace(unpadding=None, sources=None, head=None, verified=False, snapshots={}))
+    context.update(
+        ctx := current()._replace(unpadding=None, sources=None, head=None, scored=None, verified=False, snapshots={})
+    )
     looks = sharing.looks(model, arguments)
     fallback = "the model is compiled" if compiled else plan.call_fallback(model, arguments, looks)
     fuses_loss = lm_head.wants_loss(model, arguments)
@@ -77,16 +79,19 @@ def _plan_call(model: PreTrainedModel, args: Args, kwargs: Arguments, compiled: 
         verdicts = sharing.Verdicts(found.around, functools.partial(verified_sharing, model, head)) if looks else None
         left_out, sources = plan.unpad(model, head, arguments, host, verdicts, report)
         rows = left_out.output if left_out and isinstance(ctx.adapter, str) else None  # a mixed batch's heads go by row
-        ctx = ctx._replace(unpadding=left_out, sources=sources, head=rows and lm_head.HeadWork(rows))
+        ctx = ctx._replace(unpadding=left_out, sources=sources, head=lm_head.HeadWork(rows) if rows else None)
+        if (scored := trl_head.plan(arguments, host)) is not None:
+            ctx, arguments["shift_labels"] = ctx._replace(scored=scored), scored.labels
+            report.append(f"TRL's head ran on the {scored.rows.count:,} labelled positions")
     if fuses_loss:
-        rows = ctx.head and ctx.head.rows
+        rows = ctx.head.rows if ctx.head else None
         ctx = ctx._replace(head=(work := lm_head.plan_loss(model, head.shifts, arguments, host, rows)))
         plain = lm_head.is_plain(model.get_output_embeddings())
         how = "without logits" if plain else "from their logits alone, since the LM head is no plain linear layer"
         report.append(f"the loss of {work.rows.count:,} labelled positions was made {how}")
     context.update(ctx._replace(planned=fallback is None))
     model.last_call = tuple(report)
-    return ((), arguments) if fuses_loss else None
+    return ((), arguments) if fuses_loss or ctx.scored else None
 
 
 _plan_eagerly, _with_loss_eagerly = map(torch.compiler.disable, (_plan_call, lm_head.with_loss))
@@ -165,6 +170,8 @@ def end_call(model: PreTrainedModel, args: Args, output: object) -> object:
     ctx = current()
     if not (ctx.planned or torch.compiler.is_compiling()) and (base := planning_base(model)) is not None:
         model.last_call = base.last_call + model.last_call[1:]
+    if ctx.scored is not None:
+        trl_head.pad(ctx.scored, output)
     if ctx.head is not None and ctx.head.loss is not None:
         return _with_loss_eagerly(ctx.head, output)
     if ctx.unpadding is not None and ctx.unpadding.output is not None:
@@ -239,6 +246,7 @@ def patch_stacks(spec: ModelSpec) -> None:
             swap(place.module, OwnAttention)
     if (matrix := spec.model.get_output_embeddings()) is not None:
         lm_head.patch(matrix, STATE[spec.model])
+        post_hook(spec.model.base_model, trl_head.pack)
     post_hook(spec.model, end_call, prepend=True)
     for module in entries(spec):
         post_hook(module, context.leave, always_call=True)

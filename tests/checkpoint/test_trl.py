@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 import transformers as hf
-from harness import families
+from harness import families, prompts
 from harness.families import batch, real_logits, stirred
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -122,7 +122,24 @@ def test_a_step_of_sft_costs_no_more_than_trls_own(fused_loss, checkpointing, tm
     for model in (fused, pk.adapt(base, pk.LoRA(4, targets="all-linear"), fused_loss=fused_loss)):
         own = step_of_sft(model, tmp_path, checkpointing)
         assert own[0] == pytest.approx(loss, abs=1e-5) and own[1] <= saved and 0 < own[2] <= logits
-        assert own[3] == ("model: 48 of 90 positions ran packed",)
+        assert own[3] == ("model: 48 of 90 positions ran packed", "TRL's head ran on the 46 labelled positions")
+
+
+@pytest.mark.parametrize("kind", ["DPO", "GRPO"])
+def test_shared_prompts_give_pefts_losses_for_twenty_steps(kind, tmp_path):
+    """GRPO pads its prompts on the left, and samples what follows them."""
+    words = [[str(word) for word in row] for row in torch.randint(3, 50, (3 * 8, 14)).tolist()]
+    texts = {"prompt": [" ".join(row[index:]) for index, row in enumerate(words[:8])]}
+    for side, rows in (("chosen", words[8:16]), ("rejected", words[16:])) if kind == "DPO" else ():
+        texts[side] = [" " + " ".join(row[: 2 + index % 3]) for index, row in enumerate(rows)]
+    plain, found = families.with_lora(), []
+    fused = pk.fuse(copy.deepcopy(plain))
+    settings = {"max_steps": 20, "logging_steps": 1, "per_device_train_batch_size": 4, "optim": "sgd"}
+    for model in (fused, plain):
+        (trainer := trainer_of(kind, model, tmp_path, texts, settings | {"learning_rate": 0.05})).train()
+        found.append(torch.tensor([[log["loss"], log["grad_norm"]] for log in trainer.state.log_history[:20]]))
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-5)
+    assert found[0][:, 0].std() > 1e-4 and prompts.saved(fused) >= 14
 
 
 def test_what_trls_loss_would_pass_over_is_refused(tmp_path):

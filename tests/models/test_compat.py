@@ -45,6 +45,17 @@ def test_no_other_file_uses_a_private_name():
     assert foreign("from a._b import c; x._d; getattr(x, '_e'); self._f") == {"_b", "_d", "_e"}
 
 
+@pytest.mark.parametrize("how", ["backward", "to a leaf", "retained", "hooked", "to itself"])
+def test_a_backward_pass_shows_whether_a_gradient_is_read(how):
+    x, found = torch.ones(2, requires_grad=True), []
+    y = x.exp().exp()
+    y.register_hook(lambda grad: found.append(torch_compat.is_gradient_read(y, 1)))
+    assert torch_compat.tensor_hooks(y) == 1
+    {"retained": y.retain_grad, "hooked": lambda: y.register_hook(torch.clone)}.get(how, tuple)()
+    torch.autograd.grad(y.sum(), x if how == "to a leaf" else y) if how.startswith("to") else y.sum().backward()
+    assert found == [how not in ("backward", "to a leaf")]
+
+
 def test_a_module_keeps_its_parts_in_dictionaries():
     norm = nn.BatchNorm1d(2, affine=False)
     assert torch_compat.children(nn.Sequential(norm)) == {"0": norm}

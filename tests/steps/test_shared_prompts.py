@@ -155,7 +155,7 @@ def test_every_row_gets_its_hidden_states_and_its_cache():
     for model in (fused, plain):
         output = model(**inputs, output_hidden_states=True, use_cache=True)
         states = {f"states {index}": own[real] for index, own in enumerate(output.hidden_states)}
-        cache = [own for own in output.values() if isinstance(own, hf.Cache)][0]
+        cache = next(own for own in output.values() if isinstance(own, hf.Cache))
         output.hidden_states[-1].retain_grad()
         (output.loss + sum(own.square().mean() for own in states.values())).backward()
         grads = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}

@@ -140,7 +140,8 @@ def unpad(
     needs = positions.needed(model, head, stacks, causal, arguments, host)
     device = next((value.device for value in arguments.values() if isinstance(value, Tensor)), torch.device("cpu"))
     on_gpu = device.type in packing.GPUS
-    fills, shared = on_gpu and not by_module, None
+    fills = on_gpu and not by_module
+    shared: SharedPacking | DistinctRows | str | None = None
     if verdicts and len(stacks) > 1:
         shared = sharing.distinct_sources(model, arguments, host, verdicts)
     elif verdicts and causal and not head.first_tokens:

@@ -14,6 +14,7 @@ from peft_kernels.models.adapters.registry import Named
 from peft_kernels.models.batch import positions
 from peft_kernels.models.batch.packing import Packing
 from peft_kernels.models.batch.shared_packing import SharedPacking
+from peft_kernels.models.layers import trl_head
 from peft_kernels.models.patch import dispatch, hf_compat, patch_set
 from peft_kernels.models.patch.context import current
 from peft_kernels.models.patch.hf_compat import Arguments
@@ -24,7 +25,6 @@ from peft_kernels.ops.linear_cross_entropy.call import IGNORED
 from peft_kernels.ops.linear_cross_entropy.reference import losses_of_logits
 
 _OWNER = Slot[ModelState]("lm_head")
-_TRL_LOSS = "fused_lm_head"  # the keyword by which TRL's trainers ask for their chunked loss
 
 
 class Loss(NamedTuple):
@@ -72,7 +72,7 @@ def _check(model: PreTrainedModel, arguments: Arguments) -> None:
 def wants_loss(model: PreTrainedModel, arguments: Arguments) -> bool:
     """Whether this call's loss is to be fused. TRL's trainers make theirs without logits, from the head's weight."""
     options = STATE[model].options
-    if not arguments.get(_TRL_LOSS):
+    if not arguments.get(trl_head.KEYWORD):
         return options.fused_loss and model.training and arguments.get("labels") is not None
     if options.label_smoothing:
         raise ValueError("TRL makes a loss of its own, without label_smoothing; call pk.fuse(model, label_smoothing=0)")

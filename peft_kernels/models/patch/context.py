@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from peft_kernels.models.adapters.mixed_batch import MixedBatch
     from peft_kernels.models.batch.packing import PackedAttention, Unpadding
     from peft_kernels.models.layers.lm_head import HeadWork
+    from peft_kernels.models.layers.trl_head import Scored
     from peft_kernels.models.patch.snapshot import Snapshot
     from peft_kernels.models.patch.state import ModelState
     from peft_kernels.models.tuners.hypergrid import Gating
@@ -75,6 +76,7 @@ class ForwardContext(NamedTuple):
     sources: DistinctRows | None = None
     planned: bool = False  # whether the whole model has decided what is packed
     head: "HeadWork | None" = None
+    scored: "Scored | None" = None  # by TRL's head
     prompt: dict[int, Prefix] | None = None  # a decoder's, by layer
     columns: Tensor | None = None  # [B, S]: where the input's tokens lie once an encoder's prompt is in
     # Set by a stack.

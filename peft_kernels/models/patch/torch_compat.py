@@ -114,5 +114,5 @@ def tensor_hooks(tensor: Tensor) -> int:
 def is_gradient_read(tensor: Tensor, hooks: int) -> bool:
     """In a backward pass: whether it is retained, goes to more than so many hooks, or is where the pass ends."""
     inputs = (node for node, _ in tensor.grad_fn.next_functions if node is not None) if tensor.grad_fn else ()
-    goes_on = any(hasattr(node, "variable") or torch._C._will_engine_execute_node(node) for node in inputs)  # type: ignore[attr-defined]
+    goes_on = any(hasattr(node, "variable") or torch._C._will_engine_execute_node(node) for node in inputs)
     return tensor.retains_grad or tensor_hooks(tensor) > hooks or not goes_on

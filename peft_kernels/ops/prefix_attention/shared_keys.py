@@ -66,7 +66,8 @@ class Tree:
                 keys += keys[-1], first_key, last_key
             with torch.inference_mode(False):
                 offsets = torch.tensor([queries[:-1], keys[:-1]], dtype=torch.int32, device="cpu")
-                found.append(Level(*offsets.to(self.device, non_blocking=True), int(offsets.diff().max())))
+                there = offsets.to(self.device, non_blocking=True)
+                found.append(Level(there[0], there[1], int(offsets.diff().max())))
         return found
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from peft_kernels.backends import rng
 from peft_kernels.backends.compiling import start
-from peft_kernels.backends.tiles import Tile
+from peft_kernels.backends.tiles import SHARED, Tile
 from peft_kernels.backends.triton_runtime import addressable, block, cdiv, launch, precision, processors
 from peft_kernels.ops.prefix_attention.call import Call, Upstream
 from peft_kernels.ops.prefix_attention.triton_backward import (
@@ -100,7 +100,7 @@ class _Launcher:
             tiles = length // edge + call.sequences if spec.PACKED else cdiv(length, edge)
             start(kernel, tiles * heads * batch)(*self.arguments, *arguments, S=spec, **constants, **tile.options)
 
-        launch(name, size, call.q, run)
+        launch(name if call.shared_lengths is None else name + SHARED, size, call.q, run)
 
     def prefix_grads(self, upstream: tuple[Any, ...], d_prefix_k: Tensor | None, d_prefix_v: Tensor | None) -> None:
         call = self.call
