@@ -3,11 +3,12 @@
 import functools
 import json
 import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
+
+from peft_kernels import atomic
 
 FORMAT, VARIABLE = 1, "PEFT_KERNELS_TUNING"
 Table = dict[str, dict[str, Any]]  # "routes" and "tiles", each by its key
@@ -66,8 +67,6 @@ def store(device: torch.device, routes: dict[str, str], tiles: dict[str, Any]) -
     own = devices.setdefault(device_name(device), {"routes": {}, "tiles": {}})
     own["routes"] |= routes
     own["tiles"] |= tiles
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=file.parent) as folder:
-        Path(folder, "new").write_text(json.dumps({"format": FORMAT, "devices": devices}, indent=1) + "\n")
-        os.replace(Path(folder, "new"), file)
+    with atomic.replacing(file) as new:
+        new.write_text(json.dumps({"format": FORMAT, "devices": devices}, indent=1) + "\n")
     table.cache_clear()

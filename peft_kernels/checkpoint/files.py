@@ -10,7 +10,6 @@ import json
 import os
 import pickle
 import shutil
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -22,14 +21,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from peft_kernels import atomic
+
 CONFIG = "peft_kernels.json"
 WEIGHTS = "model.safetensors"  # the name that a Trainer resumes from
 PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 MODEL_CONFIG, RUN = "config.json", "run.json"  # transformers', and the record of a `train` run
 ROWS, TOKENIZER = "vocabulary.safetensors", ("tokenizer.json", "tokenizer_config.json")
 _OTHER_WEIGHTS = (f"{WEIGHTS}.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.bin")
-PENDING, _WRITING = ".peft_kernels_pending", ".peft_kernels_writing_"
-_LOCK = ".peft_kernels_lock"
+PENDING, _LOCK = ".peft_kernels_pending", ".peft_kernels_lock"
 
 Folder = str | os.PathLike[str]
 Tensors = dict[str, Tensor]
@@ -111,15 +111,6 @@ def _refuse_foreign(folder: Path) -> None:
             raise FileExistsError(f"{folder} holds a {name} that is no adapter of ours; save to another folder")
 
 
-def flush(path: Path) -> None:
-    if os.name == "posix" or path.is_file():
-        descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
 def _move_pending(folder: Path) -> None:
     """The configuration goes last, so what is left to do can be read from it after a kill."""
     pending = folder / PENDING
@@ -132,7 +123,7 @@ def _move_pending(folder: Path) -> None:
             elif name not in kept and name in earlier:
                 (folder / name).unlink(missing_ok=True)
         os.replace(pending / CONFIG, folder / CONFIG)
-        flush(folder)
+        atomic.flush(folder)
     if pending.exists():
         pending.rmdir()
 
@@ -164,10 +155,10 @@ def write(folder: Path, config: Mapping[str, Any], files: Mapping[str, Any]) -> 
 def _replace(folder: Path, config: Mapping[str, Any], files: Mapping[str, Any]) -> None:
     _move_pending(folder)
     _refuse_foreign(folder)
-    for abandoned in folder.glob(f"{_WRITING}*"):
+    for abandoned in folder.glob(f"{atomic.STAGING}*"):
         shutil.rmtree(abandoned)
-    with tempfile.TemporaryDirectory(prefix=_WRITING, dir=folder) as temporary:
-        (new := Path(temporary, "new")).mkdir()
+    with atomic.replacing(folder / PENDING) as new:
+        new.mkdir()
         for name, content in {CONFIG: {**config, "files": list(files)}, **files}.items():
             if isinstance(content, bytes):
                 (new / name).write_bytes(content)
@@ -176,10 +167,6 @@ def _replace(folder: Path, config: Mapping[str, Any], files: Mapping[str, Any]) 
             else:
                 safetensors.torch.save_file(content, new / name, {"format": "pt"})
                 shutil.copymode(new / CONFIG, new / name)  # safetensors makes a file for its owner alone
-            flush(new / name)
         if not any(filecmp.cmpfiles(new, folder, [CONFIG, *files], shallow=False)[1:]):
-            return  # another rank has written the same, and may be reading it by now
-        flush(new)
-        os.replace(new, folder / PENDING)
-    flush(folder)
+            shutil.rmtree(new)  # another rank has written the same, and may be reading it by now
     _move_pending(folder)

@@ -13,6 +13,7 @@ import safetensors
 import safetensors.torch
 from torch import Tensor
 
+from peft_kernels import atomic
 from peft_kernels.checkpoint import files
 from peft_kernels.checkpoint.files import CheckpointError
 from peft_kernels.training.spec import Spec, TaskSpec
@@ -39,7 +40,7 @@ def _checked(content: Any, path: Path) -> dict[str, Any]:
 def _replacing(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     yield (partial := path.with_name(f".{path.name}.partial"))
-    files.flush(partial)
+    atomic.flush(partial)
     os.replace(partial, path)
 
 
