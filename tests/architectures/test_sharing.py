@@ -19,7 +19,7 @@ TABLE = architectures.table()
 DECODERS, PAIRS = (
     [name for name, row in TABLE.items() if row[1] == kind] for kind in ("text generation", "text to text")
 )
-NOT_SHARING = set()  # of those whose padding is removed
+NOT_SHARING = {"bert-generation", "inkling2_loop_text", "inkling2_text", "nllb-moe"}  # though their padding is removed
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 

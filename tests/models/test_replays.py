@@ -5,7 +5,7 @@ import inspect
 
 import pytest
 import torch
-from harness.families import assert_same_results, base, batch, ran, stirred, twins, with_lora
+from harness.families import assert_alike, assert_same_results, base, batch, ran, results, stirred, twins, with_lora
 from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrappers
 
 import peft_kernels as pk
@@ -68,3 +68,18 @@ def test_an_embedding_hook_that_lengthens_the_rows(target):
     inputs = batch("t5")
     inputs["attention_mask"] = torch.nn.functional.pad(inputs["attention_mask"], (2, 0), value=1)
     assert_same_results(fused, plain, inputs)
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable`")
+@pytest.mark.parametrize("kind", ["mixed batch", "base trains"])
+def test_a_layer_whose_first_run_has_no_gradients_is_replayed_with_all_of_them(kind):
+    """Without gradients such a layer could run whole."""
+    model, inputs = stirred(pk.adapt(base(), pk.LoRA(2, site="all"), name="a")), batch()
+    if kind == "mixed batch":
+        model, inputs = stirred(pk.adapt(model, pk.LoRA(2), name="b")), inputs | {"adapter_names": ["a", "b", "a"]}
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(kind == "base trains" or ".lora." in name)
+    expected = results(model, inputs)
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    assert_alike(results(model, inputs), expected)
+    assert all(gradient is not None for gradient in expected.values())

@@ -113,6 +113,30 @@ def test_under_pefts_prefix(use_cache):
     assert assert_same(fused, plain, inputs) == SAVED
 
 
+@pytest.mark.parametrize("family", ["mistral", "gemma3_text"])
+def test_a_window_counts_the_padding_behind_pefts_prefix(family):
+    plain = with_prefix(family)
+    assert_same(pk.fuse(copy.deepcopy(plain)), plain, padded(groups(), side="left", labelled_from=1))
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_generating_without_a_cache(side):
+    model = stirred(pk.adapt(stirred(pk.adapt(base(), pk.LoRA(2), name="a")), pk.LoRA(2), name="b")).eval()
+    plain, inputs = pk.fuse(copy.deepcopy(model), share_prompts=False), padded(groups(), side=side, positions=False)
+    inputs |= {"adapter_names": ["a", "b", "a", "b", "a", "a"], "num_beams": 2, "max_new_tokens": 3, "labels": None}
+    assert model.generate(**inputs, use_cache=False).equal(plain.generate(**inputs, use_cache=False)) and saved(model)
+
+
+def test_specaugment_masks_each_row_of_equal_sound():
+    plain, found = with_lora("whisper", base("whisper", apply_spec_augment=True, mask_time_length=3)), []
+    fused, inputs = pk.fuse(copy.deepcopy(plain)), batch("whisper")
+    inputs["input_features"][1:] = inputs["input_features"][0]
+    for model in (fused, plain):
+        hf.set_seed(0)
+        found.append(results(model, inputs))
+    assert_alike(*found)
+
+
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("side", ["right", "both"])
 def test_a_loss_that_reads_the_padding_gets_its_values(side, attention):
@@ -204,7 +228,7 @@ def test_other_inputs_part_the_rows_from_where_they_differ():
 def test_left_padding_without_position_ids_moves_the_tokens_apart():
     plain = with_lora("gpt2")
     fused, inputs = pk.fuse(copy.deepcopy(plain)), padded(groups(), side="left", positions=False, labelled_from=1)
-    assert assert_same(fused, plain, inputs) == 0 and "at the same positions" in report(fused)
+    assert assert_same(fused, plain, inputs) == 0 and "in the same columns" in report(fused)
 
 
 def test_holes_in_a_mask_count_towards_a_window():
@@ -245,7 +269,7 @@ def test_a_decoder_that_is_told_to_see_ahead_shares_nothing():
 def test_the_last_logits_alone_and_a_reward_model():
     plain, inputs = with_lora(), padded(groups(own=(3, 3, 3)), side="both")
     fused, _ = pk.fuse(copy.deepcopy(plain)), inputs.pop("labels")
-    found = [model(**inputs, logits_to_keep=5).logits[inputs["attention_mask"][:, -5:] > 0] for model in (fused, plain)]
+    found = [model(**inputs, logits_to_keep=5).logits for model in (fused, plain)]  # padded positions too
     torch.testing.assert_close(*found, rtol=0, atol=2e-5)
     assert saved(fused) == SAVED
     plain = with_lora(model=hf.LlamaForSequenceClassification(base().config), task_type="SEQ_CLS")

@@ -71,11 +71,14 @@ class MixedBatch:
             self._kept[key] = make()
         return self._kept[key]
 
-    def ids(self, batch: int, device: torch.device) -> Tensor:
+    def of_rows(self, batch: int) -> list[int]:
         """Beams, returned sequences and choices lie next to their row."""
         if batch % len(self.rows):
             raise ValueError(f"{ADAPTER_NAMES} has {len(self.rows)} names, but a layer was given {batch} rows")
-        return constant(tuple(row for row in self.rows for _ in range(batch // len(self.rows))), device)
+        return [row for row in self.rows for _ in range(batch // len(self.rows))]
+
+    def ids(self, batch: int, device: torch.device) -> Tensor:
+        return constant(tuple(self.of_rows(batch)), device)
 
     def bank(self, named: Named, dtype: torch.dtype, after_norm: bool = False) -> ops.Bank | None:
         """Of the rows' LoRAs or adapters there, if they have any."""
@@ -111,7 +114,7 @@ class MixedBatch:
         """The tokens of one adapter lie together, and count as one row."""
         if bank is None:
             return residual
-        ids, lengths = zip(*rows.stretches(self.rows), strict=True)
+        ids, lengths = zip(*rows.stretches(self.of_rows(rows.shape[0])), strict=True)
         parts = zip(ids, x.split(lengths, 1), residual.split(lengths, 1), strict=True)
         return torch.cat(
             [ops.gathered_low_rank(x, bank, constant((i,), x.device), residual=own) for i, x, own in parts], 1

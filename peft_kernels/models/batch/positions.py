@@ -1,6 +1,5 @@
 """Which positions of a call have to be computed: the real ones, unless the head or its loss reads another."""
 
-import sys
 from typing import NamedTuple
 
 import torch
@@ -73,8 +72,13 @@ def _pad_token(model: PreTrainedModel) -> int | None:
     return getattr(model.config.get_text_config(), "pad_token_id", None)
 
 
-def _unless_read(needed: Needed, model: PreTrainedModel, head: Head, host: Host, predicts: int = 0) -> Needed:
-    """In the last `predicts` columns, a loss of the caller's may read the position before a token."""
+def _unless_read(
+    needed: Needed, model: PreTrainedModel, head: Head, host: Host, predicts: bool = False, last: int = 0
+) -> Needed:
+    """`predicts`: a loss of the caller's, such as a Trainer's with smoothing, may read the position before a token.
+
+    `last` is `logits_to_keep`. Whoever asks for those columns alone may read them all.
+    """
     if (real := needed.kept) is None:
         return needed
     if not head.any_side and (real[:, 1:] > real[:, :-1]).any():
@@ -86,13 +90,14 @@ def _unless_read(needed: Needed, model: PreTrainedModel, head: Head, host: Host,
         ids, pad = host.get("input_ids"), _pad_token(model)
         last = real.shape[1] - 1 if ids is None or pad is None else (columns * (ids != pad)).argmax(1, keepdim=True)
         read |= columns == last
-    if head.token_wise and "labels" in host and host["labels"].shape != real.shape:
+    if last:
+        read[:, -last:] = True
+    elif head.token_wise and "labels" in host and host["labels"].shape != real.shape:
         read[:] = True
     elif head.token_wise and "labels" in host:
         read |= (host["labels"] != IGNORED) | (targets(host, head.shifts) != IGNORED)
     elif head.token_wise and predicts:
-        first = max(real.shape[1] - predicts, 0)
-        read[:, first:-1] |= real[:, first + 1 :]
+        read[:, :-1] |= real[:, 1:]
     return Needed(None, "the head or a loss reads a padded position", real, read) if (read & ~real).any() else needed
 
 
@@ -117,9 +122,8 @@ def needed(
     """For each stack. `causal` says whether the last one is, in this call."""
     first = _real(host, arguments) if stacks[0].entry.masked else Needed(None, "it takes no mask")
     if len(stacks) == 1:
-        kept = arguments.get("logits_to_keep")
-        columns = kept if isinstance(kept, int) and kept > 0 else sys.maxsize
-        return [_unless_read(first, model, head, host, columns * (head.shifts or (causal and model.can_generate())))]
+        predicts = head.shifts or (causal and model.can_generate())
+        return [_unless_read(first, model, head, host, predicts, arguments.get("logits_to_keep") or 0)]
     first = _unless_read(first, model, Head(any_side=head.any_side), host)
     if head.pooled:
         return [first, Needed(None, "the head looks for the end of the text in it")]

@@ -88,7 +88,7 @@ def _call_fallback(model: PreTrainedModel, arguments: Arguments, host: Host, ver
     hooks = (hook for hook in ([] if table is None else torch_compat.hooks(table)))
     if any(user_code.is_from(hook, "transformers.") and "require_grad" not in repr(hook) for hook in hooks):
         return "the embeddings have a hook, such as NEFTune's, which may make the rows differ"
-    return verdicts.user_code
+    return verdicts.user_code and f"{verdicts.user_code.partition(', which')[0]}, which may make the rows differ"
 
 
 def _returns_states(model: PreTrainedModel, arguments: Arguments) -> bool:
@@ -115,7 +115,7 @@ def _least(model: PreTrainedModel, host: Host, real: Tensor) -> list[int]:
 def _tree(model: PreTrainedModel, host: Host, real: Tensor, by_column: bool) -> prompt_tree.PromptTree:
     """Rows with the same adapter come to lie together."""
     adapter = current().adapter
-    keys = [np.array(adapter.rows)[:, None]] if isinstance(adapter, MixedBatch) else []
+    keys = [np.array(adapter.of_rows(len(real)))[:, None]] if isinstance(adapter, MixedBatch) else []
     keys += [value.numpy() for name, value in host.items() if name == "input_ids" or name.startswith(_MARK)]
     keys += [np.arange(real.shape[1])] if by_column else []
     joined = np.stack([np.broadcast_to(key, real.shape) for key in keys], -1, dtype=np.int64)
@@ -158,14 +158,17 @@ def shared_prompts(
     if not whole_layers and isinstance(current().adapter, MixedBatch):
         return "the rows have different adapters, and the layers do not run packed"
     has_holes = (np.diff(real.numpy().astype(np.int8), prepend=0) == 1).sum(1).max() > 1
-    by_column = has_holes or not whole_layers or _MARK + "position_ids" not in host
+    behind_prefix = host.get("attention_mask", real).shape != real.shape  # a window counts the padding between
+    by_column = has_holes or behind_prefix or not whole_layers or _MARK + "position_ids" not in host
     tree, kept = _tree(model, host, real, by_column), _computed(model, need, whole_layers)
     if sum(tree.shared) >= LEAST_SAVED * int(kept.sum()):
         if fallback := (found := verdicts.probe()).fallback:
             return fallback
-        tree = tree if by_column or found.across_columns else _tree(model, host, real, True)
+        if not (by_column or found.across_columns):
+            tree, by_column = _tree(model, host, real, True), True
     if (saved := sum(tree.shared)) < LEAST_SAVED * int(kept.sum()):
-        return f"the rows have only {saved:,} of {int(real.sum()):,} tokens in common, at the same positions"
+        where = "in the same columns" if by_column else "at the same positions"
+        return f"the rows have only {saved:,} of {int(real.sum()):,} tokens in common, {where}"
     return SharedPacking(real, kept, tree, fills)
 
 
@@ -187,6 +190,8 @@ def distinct_sources(
         return "the rows have different adapters"
     if _returns_states(model, arguments):
         return "the call returns hidden states, whose gradient may be wanted for each row"
+    if model.training and getattr(model.config, "apply_spec_augment", False):
+        return "SpecAugment masks each row in its own way"
     encoder = stack_of(model, STACKS[model][0])
     counts = any(
         isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d) and module.training for module in encoder.modules()

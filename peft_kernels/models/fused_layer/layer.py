@@ -81,7 +81,8 @@ def planned(layer: nn.Module, device: torch.device, dtype: torch.dtype, rows: in
             snapshot.memo[setting] = signature, plan
     if isinstance(plan, str):
         return plan
-    if torch.is_grad_enabled() or any(plan.seeds):  # reentrant checkpointing must take one path both times
+    replays = current().checkpointed is not None  # under reentrant checkpointing, first without gradients and then with
+    if torch.is_grad_enabled() or any(plan.seeds) or replays:
         if plan.before.trains_base or plan.after.trains_base or mixed is not None:
             return "a weight of the base model trains, or the rows have different adapters"
     elif (

@@ -18,6 +18,7 @@ from peft_kernels.models.layers import blocks
 from peft_kernels.models.layers.dequantise import in_usual_layout
 from peft_kernels.models.patch import torch_compat
 from peft_kernels.models.patch.patch_set import Override
+from peft_kernels.models.patch.context import current
 from peft_kernels.models.patch.snapshot import Snapshot
 from peft_kernels.models.spec import user_code
 from peft_kernels.models.spec.families import SubLayer
@@ -85,7 +86,7 @@ class Block:
         return banks and Weights((*tensors, *banks[0], None), quantised, banks[1])
 
     def _banks(self, batch: Any, x: Tensor) -> tuple[list[Any], tuple[Gathered, ...]] | None:
-        if len(x) < len(batch.rows):  # they are packed
+        if current().packed is not None:  # the kernels take rows of one length
             return None
         tensors, gathered = list[Any](), []
         for place, named in self.mixed.items():
