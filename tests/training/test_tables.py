@@ -83,6 +83,18 @@ def test_text_files_in_each_encoding_and_with_each_line_end(name):
             assert read(name, TEXTS[name].replace("\n", end).encode(encoding)) == ROWS, (encoding, end)
 
 
+@pytest.mark.parametrize("text", ["é", "€ °C", "a\xa0b", "—", "ÀÉÎ", "\x1b[0m µ", "OTTO é", "<meta charset=cp1252>é"])
+def test_short_western_texts(text):
+    for encoding in "utf-8", "utf-8-sig", "utf-16", "cp1252":
+        assert read("a.txt", text.encode(encoding), ["text"]) == [[text]], encoding
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "cp1252"])
+def test_the_only_accent_comes_late(encoding):
+    text = "text,label\n" + f"{'word ' * 400},x\n" * 600 + "a,café"
+    assert read("a.csv", text.encode(encoding))[-1] == ["a", "café"]
+
+
 def test_workbooks():
     assert read("a.xlsx", workbook(one=[HEADER, *ROWS])) == ROWS
     assert read("a.xlsx", workbook(notes=[["Read me"]], one=UNTIDY)) == ROWS
@@ -140,7 +152,7 @@ MISTAKES = [
     ("a.csv", 'text,label\na,x\n"b,x\nc,x\nd",x\n', "line 3: a quote is opened and swallows the rows up to line 5"),
     ("a.csv", "text,label,label\na,x,y\n", "line 1: 2 columns are named 'label'"),
     ("a.csv", "text,label,Label\na,x,y\n", "could be column 'label' or 'Label'"),
-    ("a.csv", "text,label\né,x\n".encode() + "é,x\n".encode("cp1252"), "line 2: this line is UTF-8 and others are not"),
+    ("a.csv", "text,label\né,x\n".encode() + "é,x\n".encode("cp1252"), "line 3: this is not utf-8 text"),
     ("a.csv", "\n", "is empty"),
     ("a.csv", lambda: "text,label\n" + "a" * (table.MAX_ROW + 1), "line 2: the row is longer than the limit"),
     ("a.csv", "text,label," + ",".join(map(str, range(5000))), "more columns than the limit"),

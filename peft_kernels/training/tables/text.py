@@ -1,51 +1,42 @@
 """A text file's lines, in whichever encoding and with whichever line ends it was saved."""
 
 import codecs
-import math
 import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import dropwhile, islice
 from pathlib import Path
 
+import chardet
+
 from peft_kernels.training.tables.table import MAX_ROW, TOO_LONG, DataError, Row, Source, Table
 
-_BLOCK = 1 << 20
+# Among all code pages, a short Western text passes for a Baltic or a Chinese one.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _NO_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
-def _guess(path: Path) -> str:
-    from charset_normalizer import from_bytes
-
+def _sample(path: Path) -> bytes:
+    """What is not ASCII in the first line that has any. No more, or a damaged line would garble all the others."""
     with path.open("rb") as file:
-        while (block := file.read(_BLOCK)).isascii() and block and b"\0" not in block:
-            pass  # ASCII tells nothing
-        wide = b"\0" in block
-        block += b"" if wide else file.readline(4 * MAX_ROW)
-    # Left to choose among all code pages, the library takes short Western texts for Baltic or Chinese ones.
-    names = ["utf_32", "utf_16", "utf_16_le", "utf_16_be"] if wide else ["utf_8", "utf_16", "cp1252"]
-    found = from_bytes(block, cp_isolation=names, threshold=0.2 if wide else math.inf, preemptive_behaviour=False)
-    if wide and (best := found.best()):
-        return best.encoding
-    fitting = {name for match in found for name in match.could_be_from_charset}
-    return next((name for name in names if name in fitting), "utf_8")  # reading then names the line that is not
-
-
-def _is_utf8(line: str) -> bool:
-    """Whether a line that was read as Windows-1252 holds UTF-8, which chance all but never gives."""
-    return not line.isascii() and "\ufffd" not in line.encode("cp1252", "replace").decode("utf-8", "replace")
+        if b"\0" in (start := file.read(1 << 16)):  # UTF-16 has no lines until it is decoded
+            return start
+    with path.open(encoding="utf-8", errors="surrogateescape") as text:
+        line = next((line for line in iter(lambda: text.readline(MAX_ROW), "") if not line.isascii()), "")
+    return re.sub("[\0-\x7f]+|$", " ", line).encode(errors="surrogateescape") if line else b""
 
 
 class TextFile:
     def __init__(self, path: Path, encoding: str | None) -> None:
         self.source = Source(path)
+        name = encoding or chardet.detect(_sample(path), include_encodings=_ENCODINGS)["encoding"]
         try:
-            self.encoding = codecs.lookup(_guess(path) if encoding is None else encoding).name
+            self.encoding = codecs.lookup(name or "utf-8").name  # of what is no text, reading names the line
             "a".encode(self.encoding)  # base64 and the like are codecs too
         except (LookupError, ValueError) as error:
             raise DataError(f"{path}: --encoding {encoding!r} is no text encoding; try utf-8 or cp1252") from error
-        self._guessed = encoding is None and self.encoding == "cp1252"
-        self.notes = ["not Unicode, so read as Windows-1252; if letters look wrong, pass --encoding"] * self._guessed
+        western = not encoding and self.encoding == "cp1252"
+        self.notes = ["not Unicode, so read as Windows-1252; if letters look wrong, pass --encoding"] * western
 
     def pieces(self) -> Iterator[tuple[int, str]]:
         """Numbered lines with their "\\n". One that is past the limit comes in several pieces."""
@@ -56,8 +47,6 @@ class TextFile:
                 while line := file.readline(MAX_ROW + 1):
                     if "\0" in line or (not line.isascii() and _NO_TEXT.search(line)):
                         raise self.source.error(number, advice)
-                    if self._guessed and _is_utf8(line):
-                        raise self.source.error(number, "this line is UTF-8 and others are not; save all as UTF-8")
                     yield number, line.lstrip("\ufeff")  # files that were joined have a mark in the middle too
                     number += line.endswith("\n")
         except UnicodeError as error:  # raised for a whole buffer, so the line is not known exactly
