@@ -213,3 +213,20 @@ def test_formulas_stay_text_and_a_failure_keeps_the_earlier_file():
         raise KeyboardInterrupt
     assert Path("a.csv").read_text().split() == ["'=a", "'=1", "'+a", "'-a", "'@a", "-1.5"]
     assert [path.name for path in Path().iterdir()] == ["a.csv"]
+
+
+def test_any_json_value_is_written():
+    row = {"a": 2**70, "b": -1.0, "c": True, "d": None, "e": [], "f": {"é": [1, None]}}
+    for name in "a.csv", "a.jsonl":
+        with writing(name, list(row)) as write:
+            write(row)
+    assert Path("a.jsonl").read_text("utf-8") == json_lines([row])
+    assert read("a.csv", names=list(row)) == [[str(2**70), "-1.0", "true", None, "[]", '{"é": [1, null]}']]
+
+
+def test_a_failure_to_write_names_the_file_and_one_of_the_caller_does_not():
+    Path("file").touch()
+    with pytest.raises(DataError, match=r"a\.csv cannot be written"), writing("file/a.csv", HEADER):
+        pass
+    with pytest.raises(FileNotFoundError), writing("a.csv", HEADER):
+        Path("absent").read_text()

@@ -4,20 +4,21 @@ import csv
 import json
 import os
 import re
-import shutil
-import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from peft_kernels.training.tables.table import Cell, DataError, check_names
+from peft_kernels.atomic import replacing
+from peft_kernels.training.tables.table import DataError, check_names
 
 _FORMULA = ("=", "+", "-", "@", "\t", "\r")
 _NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
 
-def _csv_cell(value: Cell | float) -> str:
-    text = "" if value is None else json.dumps(value, ensure_ascii=False) if isinstance(value, list) else str(value)
+def _csv_cell(value: Any) -> str:
+    as_json = isinstance(value, (bool, list, tuple, dict))
+    text = "" if value is None else json.dumps(value, ensure_ascii=False) if as_json else str(value)
     return f"'{text}" if text.startswith(_FORMULA) and not _NUMBER.fullmatch(text) else text
 
 
@@ -30,25 +31,16 @@ def _reported(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def writing(
-    path: str | os.PathLike[str], columns: Sequence[str]
-) -> Iterator[Callable[[Mapping[str, Cell | float]], None]]:
-    """Gives a function that writes one row, in which an absent column is empty. `path` is replaced on success."""
+def writing(path: str | os.PathLike[str], columns: Sequence[str]) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+    """Gives a function that writes a row of JSON values; an absent column is empty. `path` is replaced on success."""
     path = Path(path)
     suffix = path.suffix.lower()
     if suffix not in (".jsonl", ".ndjson", ".csv"):
         raise DataError(f"{path}: the extension names no format that is written; use .jsonl, .ndjson or .csv")
     check_names(columns, str(path))
-    with _reported(path):
-        target = Path(os.path.realpath(path))  # a link stays one
-        if target.exists() and not target.is_file():
-            raise DataError(f"{path} is a folder or a device, not a file")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        temporary = target.with_name(f".peft_kernels_writing_{uuid.uuid4().hex}")
-        file = temporary.open("x", encoding="utf-8", newline="")
-    table, known, count = csv.writer(file), set(columns), 0
+    known, count = set(columns), 0
 
-    def write(row: Mapping[str, Cell | float]) -> None:
+    def write(row: Mapping[str, Any]) -> None:
         nonlocal count
         count += 1
         if unknown := row.keys() - known:
@@ -57,24 +49,26 @@ def writing(
         with _reported(path):
             try:
                 if suffix == ".csv":
-                    table.writerow(map(_csv_cell, values.values()))
+                    csv.writer(file).writerow(map(_csv_cell, values.values()))
                 else:
                     file.write(json.dumps(values, ensure_ascii=False, allow_nan=False) + "\n")
-            except ValueError as error:
+            except (TypeError, ValueError) as error:
                 raise DataError(f"{path}, row {count} cannot be written: {error}") from error
 
-    try:
-        if suffix == ".csv":
-            table.writerow(map(_csv_cell, columns))
-        yield write
+    with ExitStack() as stack:  # so that an OSError of the caller's is not put down to this file
         with _reported(path):
-            file.flush()
-            os.fsync(file.fileno())
-            file.close()
-            if target.exists():
-                shutil.copymode(target, temporary)
-            os.replace(temporary, target)
-    finally:
-        with suppress(OSError):  # a full disk fails again here, and would hide the first error
-            file.close()
-        temporary.unlink(missing_ok=True)
+            if path.exists() and not path.is_file():
+                raise DataError(f"{path} is a folder or a device, not a file")
+            # Half of a character goes out as the JSON escape that it came in as.
+            new = stack.enter_context(replacing(path))
+            file = new.open("w", encoding="utf-8", errors="backslashreplace", newline="")
+            if suffix == ".csv":
+                csv.writer(file).writerow(map(_csv_cell, columns))
+        try:
+            yield write
+            with _reported(path):
+                file.close()
+                stack.close()
+        finally:
+            with suppress(OSError):  # a full disk fails again here, and would hide the first error
+                file.close()
