@@ -1,6 +1,8 @@
 """Files as people save them read as the clean file does, and what is ambiguous names its file, line and cause."""
 
 import csv
+import datetime
+import decimal
 import io
 import json
 import tracemalloc
@@ -157,16 +159,11 @@ MISTAKES = [
     ("a.csv", lambda: "text,label\n" + "a" * (table.MAX_ROW + 1), "line 2: the row is longer than the limit"),
     ("a.csv", "text,label," + ",".join(map(str, range(5000))), "more columns than the limit"),
     ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b",\n', "line 2: this is not valid JSON"),
-    ("a.jsonl", '{"text": "a", "label": 1, "label": 2}\n', "line 1: two keys are named 'label'"),
-    ("a.jsonl", '{"text": "\\ud83d", "label": 1}\n', "line 1: .* is half of a character"),
-    ("a.jsonl", '{"label": 1, "text": ' + "[" * 70 + "]" * 70 + "}", "line 1: values are nested deeper"),
     ("a.json", "[" * 100_000, "nested deeper"),
     ("a.json", '{"text": ["a"], "label": ["x"]}', "an array for each column"),
     ("a.conll", "a\tO\nb\tO\nc\n", "line 3: the line has 1 fields"),
     ("a.parquet", "text,label\n", "is no Parquet file"),
     ("a.xlsx", "text,label\n", "is no xlsx workbook"),
-    ("a.xlsx", lambda: workbook(one=[HEADER, ["a", "=B1"]]), "row 2: cell B2 holds a formula with no saved result"),
-    ("a.xlsx", lambda: workbook(one=[HEADER, ["#REF!", "x"]]), "row 2: cell A2 holds the error #REF!"),
     ("a.xlsx", lambda: workbook(one=[HEADER], two=[HEADER]), "choose one with --sheet"),
     ("a.xlsx", _bomb, "past the limit"),
     ("a.pkl", "", "names no format"),
@@ -230,3 +227,123 @@ def test_a_failure_to_write_names_the_file_and_one_of_the_caller_does_not():
         pass
     with pytest.raises(FileNotFoundError), writing("a.csv", HEADER):
         Path("absent").read_text()
+
+
+def rows_of(name, content=None, expected=HEADER):
+    if content is not None:
+        Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return list(open_table(name, expected=expected))
+
+
+def parquet(content):
+    pq.write_table(content, data := io.BytesIO())
+    return data.getvalue()
+
+
+def written_back(rows):
+    with writing("out.jsonl", list(rows[0].cells)) as write:
+        for row in rows:
+            write(row.values or row.cells)
+    return Path("out.jsonl").read_text("utf-8")
+
+
+def test_json_values_come_back_as_they_were():
+    record = {
+        "text": "a\r\nb",
+        "n": 2**70,
+        "f": [1.0, 0.1],
+        "b": False,
+        "o": {"k": [None]},
+        "s": "",
+        "l": [],
+        "z": None,
+    }
+    for name, content in ("a.jsonl", json_lines([record])), ("a.json", json.dumps([record])):
+        assert written_back(rows := rows_of(name, content)) == json_lines([record])
+        assert list(rows[0].cells.values()) == [
+            "a\nb",
+            str(2**70),
+            ["1", "0.1"],
+            "false",
+            '{"k": [null]}',
+            None,
+            [],
+            None,
+        ]
+    odd = '{"text": "\\ud83d", "a": [NaN, Infinity], "b": ' + "9" * 5000 + "}"
+    assert json.loads(written_back(rows_of("a.jsonl", odd))) == {"text": "\ud83d", "a": [None, "inf"], "b": "9" * 5000}
+
+
+def test_values_of_parquet_workbooks_and_csv():
+    day = datetime.datetime(2024, 1, 2)
+    kept = {"text": "a\r\n", "n": 2**62, "f": 1.0, "b": True, "l": []}
+    record = kept | {"o": {"day": day, "nan": float("nan")}, "raw": b"x", "sum": decimal.Decimal("1.50")}
+    as_json = kept | {"o": {"day": "2024-01-02", "nan": None}, "raw": "x", "sum": "1.50"}
+    assert written_back(rows_of("a.parquet", parquet(pa.Table.from_pylist([record])))) == json_lines([as_json])
+    rows = rows_of("a.xlsx", workbook(one=[[*HEADER, *"abcd"], ["007", 0, 0.1, False, day]]))
+    assert written_back(rows) == json_lines(
+        [{"text": "007", "label": 0, "a": 0.1, "b": False, "c": "2024-01-02", "d": None}]
+    )
+    assert rows_of("a.csv", "text,label\na,1\n")[0].values is None
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize(("column", "keys"), [("messages", ("role", "content")), ("conversations", ("from", "value"))])
+def test_chats(count, column, keys):
+    chats = [{column: [dict(zip(keys, turn, strict=True)) for turn in (("user", "hi"), ("assistant", "ho"))]}] * count
+    files = [
+        ("a.jsonl", json_lines(chats)),
+        ("a.json", json_lines(chats)),
+        ("a.json", json.dumps(chats)),
+        ("a.json", json.dumps({"data": chats})),
+        ("a.json", json.dumps({column: chats})),
+        ("a.parquet", parquet(pa.Table.from_pylist(chats))),
+    ] + [(name, json.dumps(chats[0], indent=1)) for name in ("a.json", "a.jsonl") if count == 1]
+    for name, content in files:
+        assert [row.values for row in rows_of(name, content, [*HEADER, column])] == chats, content
+
+
+def test_rows_under_messages_are_no_chat():
+    rows = rows_of("a.json", json.dumps({"messages": RECORDS}), [*HEADER, "messages"])
+    assert [row.cells for row in rows] == RECORDS
+
+
+FAULTS = [
+    ("a.xlsx", lambda: workbook(one=[["text", "x"], ["a", "#N/A"]]), "#N/A", "holds the error #N/A"),
+    ("a.xlsx", lambda: workbook(one=[["text", "x"], ["a", "=A2"]]), None, "a formula with no saved result"),
+    ("a.jsonl", lambda: '{"text": "a", "x": 1, "x": 2}', None, "two keys"),
+    ("a.jsonl", lambda: '{"text": "a", "x": 1, "X": 2}', None, "two keys"),
+    ("a.jsonl", lambda: '{"text": "a", "x": ["\\ud83d"]}', None, "half of a character"),
+    ("a.jsonl", lambda: '{"text": "a", "x": ' + "[" * 65 + "]" * 65 + "}", None, "nested deeper"),
+    ("a.parquet", lambda: parquet(pa.table({"text": ["a"], "x": pa.array([2**30], pa.date32())})), None, "date32"),
+    ("a.parquet", lambda: parquet(pa.table({"text": ["a"], "x": pa.array([b"\xff"]).view("string")})), None, "utf-8"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "cell", "cause"), FAULTS)
+def test_a_cell_that_cannot_be_read_is_a_fault_of_its_column_alone(name, content, cell, cause):
+    Path(name).write_bytes(data if isinstance(data := content(), bytes) else data.encode())
+    (row,) = found = open_table(name)
+    assert row.cells == {"text": "a", "x": cell}
+    assert list(row.faults) == ["x"] and cause in row.faults["x"]
+    assert found.notes == [f"{name}: cells that cannot be read: 1"]
+    assert json.loads(written_back([row]))["text"] == "a"
+
+
+def test_faults_outside_the_table_are_counted_and_a_row_of_faults_is_not_empty():
+    Path("a.xlsx").write_bytes(workbook(one=[["#REF!"], HEADER, ["a", "x", "#N/A", "=A1"], ["=A3", "=B3"]]))
+    found = open_table("a.xlsx")
+    assert [list(row.faults) for row in found] == [[], HEADER]
+    assert "a.xlsx: cells left out because their column has no name: 2" in found.notes
+
+
+def test_a_name_that_is_not_expected_may_come_twice():
+    names, row = ["text", "x", "x"], ["a", "b", "c"]
+    files = {
+        "a.csv": delimited([names, row]),
+        "a.xlsx": workbook(one=[names, row]),
+        "a.parquet": parquet(pa.table([[cell] for cell in row], names=names)),
+    }
+    for name, content in files.items():
+        assert rows_of(name, content)[0].cells == {"text": "a", "x": "b", "x (2)": "c"}
+        assert open_table(name).notes == [f"{name}: the name 'x' comes again, and is read as 'x (2)'"]

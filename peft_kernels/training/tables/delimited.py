@@ -157,9 +157,9 @@ def read_delimited(
         chosen = _ONE_COLUMN
     if chosen == "\t" and _quotes_are_text(file, header):
         notes = [*file.notes, "its quotes do not enclose cells, so they are kept as text"]
-        return read_grid(file.source, lambda: _plain_rows(file), header, notes)
+        return read_grid(file.source, lambda: _plain_rows(file), header, expected, notes)
     written = next((cells for line, cells in _sample(file, chosen) if line == header.line), [])
     padded = len(written) > 1 and not written[0].startswith(" ") and all(c.startswith(" ") for c in written[1:])
     if padded:  # typed as `text, label`
         header = header._replace(names=[name.strip('"') for name in header.names])
-    return read_grid(file.source, lambda: _quoted_rows(file, chosen, header, padded), header, file.notes)
+    return read_grid(file.source, lambda: _quoted_rows(file, chosen, header, padded), header, expected, [*file.notes])

@@ -54,7 +54,7 @@ def open_table(
         if value is not None and name not in _OPTIONS[suffix]:
             raise DataError(f"{path}: --{name} does not apply to a {suffix} file")
     if suffix == ".parquet":
-        return read_parquet(path)
+        return read_parquet(path, expected)
     if suffix == ".xlsx":
         return read_xlsx(path, expected, columns, sheet)
     file = TextFile(path, encoding)

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from peft_kernels.training.tables.table import EMPTY, DataError, Row, Source, Table, check_names, fold
+from peft_kernels.training.tables.table import EMPTY, Cell, DataError, Row, Source, Table, check_names, fold, own_names
 
 HEAD = 30  # the header is among this many first rows that are not empty
 
@@ -16,6 +16,13 @@ class Header(NamedTuple):
     line: int  # 0 where the names are not in the file
     names: list[str]  # "" for a column without one
     matches: int = 0  # how many of them were expected
+
+
+class SheetCell(str):
+    """The text that a spreadsheet shows, with what is behind it."""
+
+    value: Any = None
+    fault = ""
 
 
 def filled(cells: Iterable[str]) -> int:
@@ -51,12 +58,14 @@ def find_header(rows: Sequence[Line], expected: Sequence[str]) -> Header:
     return Header(line, [cell.strip() for cell in cells])
 
 
-def read_grid(source: Source, lines: Callable[[], Iterator[Line]], header: Header, notes: Sequence[str]) -> Table:
-    places = {name: place for place, name in enumerate(header.names) if name}
+def read_grid(
+    source: Source, lines: Callable[[], Iterator[Line]], header: Header, expected: Sequence[str], notes: list[str]
+) -> Table:
     try:
-        check_names([name for name in header.names if name], source.at(header.line))
+        names = own_names(header.names, expected, source.at(header.line), notes)
     except DataError as error:
         raise DataError(f"{error}; if this is no header, name the columns with --columns") from error
+    places, sheet = {name: place for place, name in enumerate(names) if name}, source.unit != "line"
     width = max(places.values()) + 1
     unnamed = [place for place in range(width) if not header.names[place]]
     folded = [fold(name) for name in header.names[:width]]
@@ -65,23 +74,27 @@ def read_grid(source: Source, lines: Callable[[], Iterator[Line]], header: Heade
         for line, cells in lines():
             if line == header.line:
                 continue
-            if not filled(cells):
+            faults = {at: cell.fault for at, cell in enumerate(cells) if isinstance(cell, SheetCell) and cell.fault}
+            if not filled(cells) and not faults:
                 counts[EMPTY] += 1
             elif line < header.line:
                 counts["title lines skipped above the header"] += 1
-            elif filled(cells[width:]):
+            elif filled(cell for at, cell in enumerate(cells[width:], width) if at not in faults):
                 found = max(place for place, cell in enumerate(cells) if cell.strip()) + 1
                 namer = "the header" if header.line else "--columns"
-                advice = "name every column" + ", and quote a text that holds the separator" * (source.unit == "line")
+                advice = "name every column" + ", and quote a text that holds the separator" * (not sheet)
                 raise source.error(line, f"the row has {found} cells, but {namer} has {width}; {advice}")
             elif width > 1 and len(cells) >= width and all(map(_same_name, cells, folded)):
                 counts["rows skipped that repeat the column names"] += 1
             else:
                 if len(cells) < width:
-                    counts["rows that lack their last cells, read as empty"] += source.unit == "line"
+                    counts["rows that lack their last cells, read as empty"] += not sheet
                     cells = cells + [""] * (width - len(cells))
-                counts["cells left out because their column has no name"] += filled(cells[at] for at in unnamed)
-                yield Row(line, {name: cells[place] or None for name, place in places.items()})
+                nameless = [at for at in (*unnamed, *range(width, len(cells))) if at in faults or cells[at].strip()]
+                counts["cells left out because their column has no name"] += len(nameless)
+                texts: dict[str, Cell] = {name: str(cells[at]) or None for name, at in places.items()}
+                values = {name: getattr(cells[at], "value", None) for name, at in places.items()} if sheet else None
+                yield Row(line, texts, values, {name: faults[at] for name, at in places.items() if at in faults})
 
     return Table(source, list(places), read, notes)
 

@@ -3,15 +3,15 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 MAX_ROW = 10_000_000  # characters
 MAX_COLUMNS = 4096
 MAX_DEPTH = 64  # lists and objects within one another
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW:,} characters"
-TOO_DEEP = f"values are nested deeper than the limit of {MAX_DEPTH} levels"
 TOO_WIDE = f"there are more columns than the limit of {MAX_COLUMNS:,}"
 EMPTY = "empty rows skipped"
 
@@ -25,6 +25,8 @@ class DataError(ValueError):
 class Row(NamedTuple):
     line: int
     cells: dict[str, Cell]
+    values: dict[str, Any] | None = None  # each column's JSON value, in a format that has types
+    faults: Mapping[str, str] = MappingProxyType({})  # why a column's cell cannot be used: "holds the error #N/A"
 
 
 class Source(NamedTuple):
@@ -53,6 +55,21 @@ def check_names(names: Sequence[str], where: str) -> None:
             raise DataError(f"{where}: {count} columns are named {name[:80]!r}; give each a name of its own")
 
 
+def own_names(names: Sequence[str], expected: Sequence[str], where: str, notes: list[str]) -> list[str]:
+    """A name that comes again is numbered, unless it is expected: then it is unclear which column is meant."""
+    wanted, seen, own = set(map(fold, expected)), Counter[str](), []
+    for name in names:
+        seen[name] += 1
+        own.append(f"{name} ({seen[name]})" if name and seen[name] > 1 and fold(name) not in wanted else name)
+    check_names(list(filter(None, own)), where)
+    notes += [
+        f"the name {old!r} comes again, and is read as {new!r}"
+        for old, new in zip(names, own, strict=True)
+        if old != new
+    ]
+    return own
+
+
 class Table:
     """`read` goes through the file once, and counts by cause whatever it leaves out or fills in."""
 
@@ -79,7 +96,8 @@ class Table:
             filled = [cell if isinstance(cell, str) else " ".join(cell) for cell in row.cells.values() if cell]
             if sum(map(len, filled)) > MAX_ROW:
                 raise self._source.error(row.line, TOO_LONG)
-            if any(map(str.strip, filled)):
+            if row.faults or any(map(str.strip, filled)):
+                counts["cells that cannot be read"] += len(row.faults)
                 yield row
             else:
                 counts[EMPTY] += 1

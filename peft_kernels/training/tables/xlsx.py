@@ -8,9 +8,9 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from peft_kernels.training.tables.grid import Line, find_header, given_header, head, read_grid
+from peft_kernels.training.tables.grid import Line, SheetCell, find_header, given_header, head, read_grid
 from peft_kernels.training.tables.table import DataError, Source, Table
-from peft_kernels.training.tables.values import as_text
+from peft_kernels.training.tables.values import as_json, as_text
 
 MAX_UNPACKED = 4 << 30  # bytes
 MAX_EXPANSION, _SMALL = 200, 32 << 20  # real sheets unpack to about 10 times their size; small ones may do as they like
@@ -42,17 +42,22 @@ def _opened(path: Path, *, formulas: bool = False) -> Iterator[Any]:
         raise DataError(f"{path} is damaged, has a password, or is no xlsx workbook: {error}") from error
 
 
-def _text(cell: Any) -> str:
+def _cell(cell: Any) -> SheetCell:
     value = cell.value
     if isinstance(value, str):
-        return as_text(_ESCAPE.sub(lambda match: chr(int(match[1], 16)), value))
-    if type(value) is bool:
-        return str(value).upper()  # as in the CSV that Excel saves
-    if type(value) is float:
-        value = float(f"{value:.15g}")  # the digits that Excel shows
-    if type(value) in (int, float) and value % 1 == 0 and re.fullmatch("00+", cell.number_format):
-        return "-" * (value < 0) + str(abs(int(value))).zfill(len(cell.number_format))
-    return as_text(value)
+        value = text = as_text(_ESCAPE.sub(lambda match: chr(int(match[1], 16)), value))
+    elif type(value) is bool:
+        text = str(value).upper()  # as in the CSV that Excel saves
+    else:
+        shown = float(f"{value:.15g}") if type(value) is float else value  # the digits that Excel shows
+        text = as_text(shown)
+        if type(shown) in (int, float) and shown % 1 == 0 and re.fullmatch("00+", cell.number_format):
+            value = text = "-" * (shown < 0) + str(abs(int(shown))).zfill(len(cell.number_format))  # a code, as 007
+    read = SheetCell(text)
+    read.value = as_json(value) if text else None
+    if cell.data_type == "e":
+        read.fault = f"holds the error {text}"
+    return read
 
 
 def _rows(source: Source, sheet: Any) -> Iterator[tuple[int, Any]]:
@@ -73,16 +78,14 @@ def _lines(path: Path, sheet: str) -> Iterator[Line]:
     with _opened(path) as results, _opened(path, formulas=True) as formulas:
         typed_rows, caught_up, typed = _rows(source, formulas[sheet]), 0, ()
         for number, cells in _rows(source, results[sheet]):
+            line = list(map(_cell, cells))
             for place, cell in enumerate(cells):
-                if cell.data_type == "e":
-                    raise source.error(number, f"cell {cell.coordinate} holds the error {cell.value}; mend or clear it")
                 if cell.value is None and cell.data_type != "str" and hasattr(cell, "coordinate"):
                     while caught_up < number:
                         caught_up, typed = next(typed_rows)
                     if typed[place].data_type == "f":
-                        cause = "a formula with no saved result; open the file in a spreadsheet and save it"
-                        raise source.error(number, f"cell {cell.coordinate} holds {cause}")
-            yield number, [_text(cell) for cell in cells]
+                        line[place].fault = "holds a formula with no saved result"
+            yield number, [*line]
 
 
 def read_xlsx(path: Path, expected: Sequence[str], columns: Sequence[str] | None, sheet: str | None) -> Table:
@@ -94,7 +97,7 @@ def read_xlsx(path: Path, expected: Sequence[str], columns: Sequence[str] | None
         heads = {
             title: rows
             for title in chosen
-            if (rows := head((n, list(map(_text, cells))) for n, cells in _rows(_source(path, title), book[title])))
+            if (rows := head((n, list(map(_cell, cells))) for n, cells in _rows(_source(path, title), book[title])))
         }
     if not heads:
         raise DataError(f"{path} is empty" if sheet is None else f"{path}: sheet {sheet!r} is empty")
@@ -105,4 +108,4 @@ def read_xlsx(path: Path, expected: Sequence[str], columns: Sequence[str] | None
         raise DataError(f"{path} has rows in the sheets {', '.join(map(repr, meant))}; choose one with --sheet")
     title = meant[0]
     notes = [f"read sheet {title!r}, the only one with the expected columns"] * (len(heads) > 1)
-    return read_grid(_source(path, title), lambda: _lines(path, title), headers[title], notes)
+    return read_grid(_source(path, title), lambda: _lines(path, title), headers[title], expected, notes)
