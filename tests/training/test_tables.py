@@ -155,6 +155,8 @@ MISTAKES = [
     ("a.csv", "text,label,label\na,x,y\n", "line 1: 2 columns are named 'label'"),
     ("a.csv", "text,label,Label\na,x,y\n", "could be column 'label' or 'Label'"),
     ("a.csv", "text,label\né,x\n".encode() + "é,x\n".encode("cp1252"), "line 3: this is not utf-8 text"),
+    ("a.csv", "text,label\na\0,x\n", "line 2: this holds a NUL"),
+    ("a.csv", "0,a,0\n1,b,0\n", "line 1: 2 columns are named '0'.*--columns"),
     ("a.csv", "\n", "is empty"),
     ("a.csv", lambda: "text,label\n" + "a" * (table.MAX_ROW + 1), "line 2: the row is longer than the limit"),
     ("a.csv", "text,label," + ",".join(map(str, range(5000))), "more columns than the limit"),

@@ -62,7 +62,8 @@ def read_grid(
     source: Source, lines: Callable[[], Iterator[Line]], header: Header, expected: Sequence[str], notes: list[str]
 ) -> Table:
     try:
-        names = own_names(header.names, expected, source.at(header.line), notes)
+        # Without an expected name, one that comes twice rather shows that this row is data.
+        names = own_names(header.names, expected if header.matches else header.names, source.at(header.line), notes)
     except DataError as error:
         raise DataError(f"{error}; if this is no header, name the columns with --columns") from error
     places, sheet = {name: place for place, name in enumerate(names) if name}, source.unit != "line"

@@ -13,12 +13,17 @@ from peft_kernels.training.tables.text import TextFile
 from peft_kernels.training.tables.values import Unreadable, typed_row
 
 
-class _Object(dict[str, Any]):
-    """Keeps its pairs, since a dict hides that a key came twice."""
+class _Repeats(dict[str, Any]):
+    """An object that has a key twice, of which a dict keeps the last value only."""
 
-    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
-        super().__init__(pairs)
-        self.pairs = pairs
+    pairs: list[tuple[str, Any]]
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(content := dict(pairs)) < len(pairs):
+        content = _Repeats(content)
+        content.pairs = pairs
+    return content
 
 
 def _integer(digits: str) -> int | str:
@@ -26,7 +31,7 @@ def _integer(digits: str) -> int | str:
     return digits if 0 < sys.get_int_max_str_digits() < len(digits) else int(digits)
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_Object, parse_int=_integer, strict=False)  # a bare tab is unambiguous
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_int=_integer, strict=False)  # a bare tab is unambiguous
 
 
 def _decode(source: Source, line: int, text: str) -> Any:
@@ -59,10 +64,10 @@ def _array(file: TextFile, expected: Sequence[str], notes: list[str]) -> list[An
     content = _decode(file.source, 1, "".join(piece for _, piece in file.pieces()))
     if isinstance(content, list):
         return content
-    if isinstance(content, _Object):
-        if len(content) < len(content.pairs):
-            key = Counter(key for key, _ in content.pairs).most_common(1)[0][0]
-            raise DataError(f"{path}: the outer object has the key {key!r} twice")
+    if isinstance(content, _Repeats):
+        key = Counter(key for key, _ in content.pairs).most_common(1)[0][0]
+        raise DataError(f"{path}: the outer object has the key {key!r} twice")
+    if isinstance(content, dict):
         arrays = [key for key, value in content.items() if isinstance(value, list) and dict in map(type, value)]
         wanted = set(map(fold, expected))
         if any(fold(key) in wanted and any(map(_is_turn, content[key])) for key in arrays):
@@ -88,10 +93,10 @@ def _table(source: Source, records: Callable[[], Iterable[tuple[int, Any]]], not
         return names.setdefault(fold(key), key.strip())
 
     def named(line: int, record: Any) -> dict[str, Any]:
-        if not isinstance(record, _Object):
+        if not isinstance(record, dict):
             raise source.error(line, 'this is no object, such as {"text": "...", "label": "..."}')
         values: dict[str, Any] = {}
-        for key, value in record.pairs:
+        for key, value in record.pairs if isinstance(record, _Repeats) else record.items():
             values[column(key)] = Unreadable("is given by two keys") if column(key) in values else value
         if len(names) > MAX_COLUMNS:
             raise source.error(line, TOO_WIDE)

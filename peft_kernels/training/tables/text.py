@@ -13,7 +13,7 @@ from peft_kernels.training.tables.table import MAX_ROW, TOO_LONG, DataError, Row
 
 # Among all code pages, a short Western text passes for a Baltic or a Chinese one.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-_NO_TEXT = re.compile("[\0\ud800-\udfff]")
+_NO_TEXT = re.compile("[\ud800-\udfff]")
 
 
 def _sample(path: Path) -> bytes:
@@ -45,7 +45,9 @@ class TextFile:
         try:
             with self.source.path.open(encoding=self.encoding, errors="surrogateescape") as file:
                 while line := file.readline(MAX_ROW + 1):
-                    if "\0" in line or (not line.isascii() and _NO_TEXT.search(line)):
+                    if "\0" in line:
+                        raise self.source.error(number, "this holds a NUL; remove it, or name the file's --encoding")
+                    if not line.isascii() and _NO_TEXT.search(line):
                         raise self.source.error(number, advice)
                     yield number, line.lstrip("\ufeff")  # files that were joined have a mark in the middle too
                     number += line.endswith("\n")
