@@ -15,6 +15,11 @@ _ONE_COLUMN = "\0"  # no text holds it
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t]*\n?', re.IGNORECASE)
 _QUOTED = re.compile(r'"(?:[^"]++|"")*+"')
 _QUOTE_ADVICE = 'put the whole cell in quotes, and write a quote within it as ""'
+_SWALLOWS = "a quote is opened and swallows the rows up to line {}"
+
+
+def _lines(file: TextFile) -> Iterator[tuple[int, str]]:
+    return ((number, line) for number, line in file if number > 1 or not _EXCEL_HINT.fullmatch(line))
 
 
 def _parse(
@@ -25,9 +30,7 @@ def _parse(
 
     def feed() -> Iterator[str]:
         nonlocal start, size
-        for number, line in file:
-            if number == 1 and _EXCEL_HINT.fullmatch(line):
-                continue
+        for number, line in _lines(file):
             if not taken:
                 start, size = number, 0
             taken.append(line)
@@ -45,7 +48,7 @@ def _parse(
             if "end of data" in str(error):
                 cause = "a quote is opened and never closed"
             elif len(taken) > 1:
-                cause = f"a quote is opened and swallows the rows up to line {start + len(taken) - 1}"
+                cause = _SWALLOWS.format(start + len(taken) - 1)
             raise file.source.error(start, f"{cause}; {_QUOTE_ADVICE}") from error
         finally:
             csv.field_size_limit(limit)
@@ -69,15 +72,12 @@ def _quoted_rows(file: TextFile, separator: str, header: Header, padded: bool) -
             inside = [(at, cell) for row in rows[:-1] for at, cell in enumerate(row) if at > place]
             inside += [(at, cell) for row in rows[1:] for at, cell in enumerate(row) if at < place]
             if all(len(row) == len(header.names) for row in rows) and 2 * sum(c in known for c in inside) > len(inside):
-                cause = f"a quote is opened and swallows the rows up to line {line + len(taken) - 1}"
-                raise file.source.error(line, f"{cause}; {_QUOTE_ADVICE}")
+                raise file.source.error(line, f"{_SWALLOWS.format(line + len(taken) - 1)}; {_QUOTE_ADVICE}")
         yield line, cells
 
 
 def _plain_rows(file: TextFile) -> Iterator[Line]:
-    for number, line in file:
-        if number > 1 or not _EXCEL_HINT.fullmatch(line):
-            yield number, line.rstrip("\n").split("\t")
+    return ((number, line.rstrip("\n").split("\t")) for number, line in _lines(file))
 
 
 def _quotes_are_text(file: TextFile, header: Header) -> bool:
@@ -110,14 +110,12 @@ def _sample(file: TextFile, separator: str) -> list[Line]:
     return rows
 
 
-def _layout(
-    file: TextFile, separators: str, expected: Sequence[str], given: Header | None
-) -> tuple[str, Header] | None:
+def _layout(file: TextFile, separators: str, expected: Sequence[str], given: Header | None) -> tuple[str, Header]:
     """The separator under which the most names are found, and then the most rows are as wide as the header."""
-    best, best_score = None, (-1, 0.0, False)
+    best, best_score = (separators[0], Header(0, [])), (-1, 0.0, False)
     for separator in separators:
         if not (rows := _sample(file, separator)):
-            return None
+            raise DataError(f"{file.source.path} is empty")
         header = given or find_header(rows, expected)
         below = [cells for line, cells in rows if line >= header.line]
         even = sum(len(cells) == len(header.names) for cells in below) / len(below)
@@ -150,9 +148,7 @@ def read_delimited(
     elif hint := _EXCEL_HINT.fullmatch(next(iter(file), (1, ""))[1]):
         separator = hint[1]
     given = None if columns is None else given_header(file.source, columns)
-    if (layout := _layout(file, separator or usual + SEPARATORS.replace(usual, ""), expected, given)) is None:
-        raise DataError(f"{path} is empty")
-    chosen, header = layout
+    chosen, header = _layout(file, separator or usual + SEPARATORS.replace(usual, ""), expected, given)
     if separator is None and len(header.names) == 1 and not (given and chosen == "\t"):
         chosen = _ONE_COLUMN
     if chosen == "\t" and _quotes_are_text(file, header):
