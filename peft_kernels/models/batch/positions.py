@@ -73,11 +73,11 @@ def _pad_token(model: PreTrainedModel) -> int | None:
 
 
 def _unless_read(
-    needed: Needed, model: PreTrainedModel, head: Head, host: Host, predicts: bool = False, last: int = 0
+    needed: Needed, model: PreTrainedModel, head: Head, host: Host, predicts: bool = False, logits_to_keep: int = 0
 ) -> Needed:
     """`predicts`: a loss of the caller's, such as a Trainer's with smoothing, may read the position before a token.
 
-    `last` is `logits_to_keep`. Whoever asks for those columns alone may read them all.
+    Whoever asks for the last columns' logits alone may read them all.
     """
     if (real := needed.kept) is None:
         return needed
@@ -90,8 +90,8 @@ def _unless_read(
         ids, pad = host.get("input_ids"), _pad_token(model)
         last = real.shape[1] - 1 if ids is None or pad is None else (columns * (ids != pad)).argmax(1, keepdim=True)
         read |= columns == last
-    if last:
-        read[:, -last:] = True
+    if logits_to_keep:
+        read[:, -logits_to_keep:] = True
     elif head.token_wise and "labels" in host and host["labels"].shape != real.shape:
         read[:] = True
     elif head.token_wise and "labels" in host:
