@@ -1,6 +1,7 @@
 """Plots, drawn with matplotlib. None opens a window."""
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -32,6 +33,33 @@ def losses(values: Sequence[float], file: str | os.PathLike[str]) -> None:
     plot.plot(steps, values, color="C0", alpha=0.3, marker="." if len(values) < 30 else None)
     plot.plot(*(np.convolve(series, window / len(window), "valid") for series in (steps, values)), color="C0")
     plot.set(xlabel="step", ylabel="training loss", ylim=(0, None))
+    figure.savefig(file, dpi=150)
+
+
+def confusion(counts: np.ndarray, rows: Sequence[str], columns: Sequence[str], file: str | os.PathLike[str]) -> None:
+    """Coloured by each row's shares, so that a rare class shows as well as a common one."""
+    width, height = (2.5 + min(0.5, 14 / len(names)) * len(names) for names in (columns, rows))
+    figure, axes = _figure(width + 2, height, 1, 1)
+    plot, shares = axes[0, 0], counts / np.maximum(counts.sum(1, keepdims=True), 1)
+    plot.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto", interpolation="none")
+    size = min(9, 700 / len(rows))
+    for axis, names, angle in ((plot.xaxis, columns, 90), (plot.yaxis, rows, 0)):
+        shown = [name[:32] for name in names]
+        axis.set_ticks(range(len(names)), shown, rotation=angle, fontsize=size, parse_math=False)
+    for row, column in zip(*counts.nonzero(), strict=True):
+        colour = "white" if shares[row, column] > 0.5 else "black"
+        plot.text(column, row, counts[row, column], ha="center", va="center", fontsize=size * 0.8, color=colour)
+    plot.set(xlabel="predicted", ylabel="true")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # the font has no Chinese, and draws boxes
+        _finish(figure, axes, "share of the row", file)
+
+
+def scatter(true: Sequence[float], found: Sequence[float], file: str | os.PathLike[str]) -> None:
+    figure, [[plot]] = _figure(5, 5, 1, 1)
+    plot.scatter(true, found, s=8, alpha=0.5)
+    plot.axline((true[0], true[0]), slope=1, color="grey")
+    plot.set(xlabel="true", ylabel="predicted")
     figure.savefig(file, dpi=150)
 
 

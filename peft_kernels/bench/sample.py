@@ -5,16 +5,23 @@ from typing import NamedTuple
 
 from peft_kernels.check.subjects import Batch, Head
 from peft_kernels.methods import Prompt
+from peft_kernels.training.batching import Features, padded
 from peft_kernels.training.codecs import room_to_write
+from peft_kernels.training.data import Data
 from peft_kernels.training.examples import Say
-from peft_kernels.training.preparing import Data, build_stream
+from peft_kernels.training.preparing import build_stream
 from peft_kernels.training.recipes import recipe_of
 from peft_kernels.training.settings import Settings, Source
 from peft_kernels.training.spec import load_tokenizer
-from peft_kernels.training.tasks import Features, padded
 
 __all__ = ["Sample", "Settings", "Source", "draw"]
-_TASKS = {"classification": "SEQ_CLS", "tagging": "TOKEN_CLS", "seq2seq": "SEQ_2_SEQ_LM", "causal": "CAUSAL_LM"}
+_TASKS = {
+    "classification": "SEQ_CLS",
+    "tagging": "TOKEN_CLS",
+    "seq2seq": "SEQ_2_SEQ_LM",
+    "causal": "CAUSAL_LM",
+    "chat": "CAUSAL_LM",
+}
 
 
 class Sample(NamedTuple):
@@ -25,10 +32,12 @@ class Sample(NamedTuple):
 
 def draw(settings: Settings, prefix: int, say: Say) -> Sample:
     """The rows leave room for peft's `prefix`, which takes positions as a prompt does."""
-    recipe = recipe_of(settings.method, 1)
-    data = Data(settings, recipe._replace(methods=[*recipe.methods, Prompt(prefix)]) if prefix else recipe, say)
+    recipe, data = recipe_of(settings.method or "lora", 1), Data(settings, say)
+    if data.kind not in _TASKS:
+        raise ValueError(f"the task is {data.kind}, which is not timed; pass --task classification")
+    data.complete(recipe._replace(methods=[*recipe.methods, Prompt(prefix)]) if prefix else recipe, say)
     spec, tokenizer, size = data.spec, load_tokenizer(settings.model), settings.batch_size
-    if not spec.labels:
+    if spec.writes:
         spec.max_new_tokens = room_to_write(spec, tokenizer, data.train[0])
     stream = build_stream(settings, data, tokenizer, say)
 

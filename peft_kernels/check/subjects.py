@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers.models.auto import modeling_auto as auto
 
 from peft_kernels import api
-from peft_kernels.checkpoint import files, own_format
+from peft_kernels.checkpoint import files, origin, own_format
 from peft_kernels.models.patch.state import records
 from peft_kernels.training.folder import WHOLE_MODEL
 from peft_kernels.training.recipes import FULL, recipe_of
@@ -98,7 +98,7 @@ def _own_config(folder: str) -> Path | None:
 def base_named_by(folder: str) -> str:
     """The model that a saved adapter was trained on."""
     if (path := _own_config(folder)) is not None:
-        name = own_format.read(Path(folder), path).base.get("name")
+        name = origin.beside_run(Path(folder)) or own_format.read(Path(folder), path).base.get("name")
     else:
         name = files.read_json(Path(folder) / files.PEFT_CONFIG).get("base_model_name_or_path")
     if not name:

@@ -1,6 +1,7 @@
 """What a saved adapter says of its base model: its name, its class and its labels."""
 
 import inspect
+import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -57,10 +58,22 @@ def _named(names: dict[int, str]) -> dict[str, Any]:
     return {"id2label": names, "label2id": {label: index for index, label in names.items()}} if names else {}
 
 
+def spec_of_run(folder: Path) -> dict[str, Any]:
+    """Empty unless `train` wrote the folder."""
+    found = files.read_json(folder / files.RUN).get("spec") if (folder / files.RUN).is_file() else None
+    return found if isinstance(found, dict) else {}
+
+
+def beside_run(folder: Path) -> str | None:
+    """A run names a local base from its own folder, where its adapter does so from the run's working directory."""
+    name = str(spec_of_run(folder).get("model"))
+    return os.path.realpath(folder / name) if name.startswith(".") and (folder / name).is_dir() else None
+
+
 def _ours(folder: Path, path: Path) -> Origin:
     saved = own_format.read(folder, path)
     name, kind, padding = (saved.base.get(key) for key in ("name", "class", "pad_token_id"))
-    return Origin(name, kind, loading.labels_of(saved), saved.tensors, pad_token_id=padding)
+    return Origin(beside_run(folder) or name, kind, loading.labels_of(saved), saved.tensors, pad_token_id=padding)
 
 
 def _pefts(folder: Path, config: dict[str, Any]) -> Origin:

@@ -2,6 +2,7 @@
 
 import copy
 import fnmatch
+import importlib.util
 import os
 import warnings
 from collections.abc import Iterable
@@ -40,6 +41,31 @@ def load_model(kind: Any, name: str, **options: Any) -> tuple[Any, list[str]]:
     """With the keys of the weights that were drawn at random."""
     model, loading = kind.from_pretrained(name, output_loading_info=True, trust_remote_code=False, **options)
     return model, [*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])]
+
+
+def in_4_bits(kind: Any, name: str, dtype: torch.dtype) -> dict[str, Any]:
+    """The options for NF4 with double quantisation, as in QLoRA. A head and a pooler stay as they are."""
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise ImportError("a 4-bit base needs bitsandbytes: pip install 'peft-kernels[quantize]'")
+    config = hf.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    with torch.device("meta"):
+        model = (
+            kind(config) if issubclass(kind, hf.PreTrainedModel) else kind.from_config(config, trust_remote_code=False)
+        )
+    paths = [
+        f"{path}.weight"
+        for path, module in model.named_modules()
+        if "weight" in dict(module.named_parameters("", False))
+    ]
+    inside, head = set(without_head(model, paths)), model.get_output_embeddings()
+    kept = [key.removesuffix(".weight") for key in paths if key not in inside]
+    kept += [path for path, module in model.named_modules() if module is head]
+    settings = hf.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype,
+        llm_int8_skip_modules=kept,
+    )  # fmt: skip
+    device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    return {"quantization_config": settings, "device_map": {"": device}}
 
 
 def without_head(model: Any, keys: Iterable[str]) -> list[str]:
@@ -173,6 +199,9 @@ def from_pretrained(
         raise CheckpointError(f"{folder} does not name its base model; say where that is with base=")
     if base is None and saved.revision is not None:
         options.setdefault("revision", saved.revision)
+    if is_run and origin.spec_of_run(folder).get("quantize") and "quantization_config" not in options:
+        options.setdefault("dtype", torch.bfloat16 if torch.cuda.is_available() else torch.float32)
+        options = in_4_bits(model_class or origin.class_named(saved.kind), name, options["dtype"]) | options
     model = _base(saved, name, model_class, head, options)
     tokenizer = _preprocessor(model, folder, name, {key: options[key] for key in _HUB if key in options})
     _set_padding(model, tokenizer, saved.pad_token_id, is_run)

@@ -155,7 +155,8 @@ def print_table(machine: dict[str, Any], header: Sequence[str], rows: Iterable[S
         table.add_column(title, justify="left" if index < text else "right", overflow="fold")
     for row in rows:
         table.add_row(*row)
-    print(", ".join(f"{key}: {value}" for key, value in machine.items()))
+    if machine:
+        print(", ".join(f"{key}: {value}" for key, value in machine.items()))
     Console(width=None if sys.stdout.isatty() else 200, highlight=False, markup=False).print(table)
 
 

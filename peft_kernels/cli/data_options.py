@@ -9,23 +9,27 @@ from peft_kernels.cli import common
 READING = ("text", "pair", "label", "columns", "encoding", "separator", "sheet")
 
 
-def add_reading(parser: argparse.ArgumentParser, labelled: bool) -> None:
+def add_reading(parser: argparse.ArgumentParser, labelled: bool, sets: bool = False) -> None:
     group = parser.add_argument_group(
         "reading files", "CSV, TSV, JSON Lines, JSON, Parquet, xlsx, CoNLL or plain text."
     )
-    group.add_argument("--text", metavar="COLUMN", help="default: text, or tokens")
+    group.add_argument("--text", metavar="COLUMN", help="default: text, tokens, messages, conversations or prompt")
     group.add_argument("--pair", metavar="COLUMN", help="a second text")
     if labelled:
         group.add_argument(
-            "--label", metavar="COLUMN", help="classes, tags or the text to write; default: label, or tags"
+            "--label",
+            metavar="COLUMN",
+            help="classes, numbers, tags or the text to write; default: label, tags or completion",
         )
+    if labelled and sets:
+        group.add_argument("--label-separator", metavar="TEXT", help="between the labels of a cell, as in a|b")
     group.add_argument("--columns", type=lambda text: text.split(","), metavar="A,B", help="for a file with no header")
     for name in ("encoding", "separator", "sheet"):
         group.add_argument(f"--{name}", help="default: told from the file")
 
 
 def add(parser: argparse.ArgumentParser, labelled: bool) -> None:
-    add_reading(parser, labelled)
+    add_reading(parser, labelled, sets=True)
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), help="default: float32 on a CPU, bfloat16 on a GPU")
     parser.add_argument("--batch-size", type=common.positive, metavar="N", help="rows in a step, in all; default: 32")
 

@@ -19,6 +19,16 @@ def register(commands: Any) -> None:
     parser.add_argument("--model", metavar="NAME", help="the base, if it is no longer where it was")
     parser.add_argument("--beams", type=common.positive, metavar="N", help="default: 1")
     parser.add_argument("--max-new-tokens", type=common.positive, metavar="N", help="default: by the training labels")
+    parser.add_argument(
+        "--top-k",
+        type=common.positive,
+        metavar="N",
+        help="add the N likeliest classes, or sample text from the N likeliest tokens",
+    )
+    parser.add_argument("--probabilities", action="store_true", help="add every class's")
+    parser.add_argument("--temperature", type=float, metavar="T", help="sample text; default: the likeliest token")
+    parser.add_argument("--top-p", type=float, metavar="P", help="sample text from the likeliest tokens that make up P")
+    parser.add_argument("--seed", type=int, metavar="N", help="for sampling; default: 0")
     data_options.add(parser, labelled=False)
     parser.set_defaults(run=run)
 

@@ -1,7 +1,6 @@
 """`peft-kernels train`: from a labelled file to an adapter."""
 
 import argparse
-import dataclasses
 import os
 import shlex
 import sys
@@ -23,12 +22,25 @@ def register(commands: Any) -> None:
     parser = commands.add_parser("train", help="train an adapter on a labelled file")
     add, flag = parser.add_argument, {"action": "store_true", "default": None}
     add("--model", metavar="NAME", help="on the Hugging Face hub, or a folder")
-    add("--method", action="append", help=f"{_METHODS}; default: mam. With options: lora:rank=8. Repeat it to combine")
+    add(
+        "--method",
+        action="append",
+        help=f"{_METHODS}; default: mam, and lora for chat. With options: lora:rank=8. Repeat it to combine",
+    )
     add("--train", action="append", metavar="FILE", help="for several tasks, NAME=FILE for each")
     add("--eval", action="append", metavar="FILE", help="scored at the end; NAME=FILE as for --train")
     add("--out", metavar="DIR")
     add("--config", type=Path, metavar="FILE", help="a TOML file with any of these settings; a flag overrides it")
-    add("--task", help="classification, tagging, seq2seq or causal; default: told from the model and the data")
+    add("--task", help="classification, multilabel, regression, tagging, seq2seq, causal or chat; default: by the data")
+    add("--from-adapter", metavar="RUN", help="go on from what an earlier train wrote, with its base and method")
+    add("--quantize", choices=("4bit",), help="load the base in NF4, as QLoRA does")
+    add("--eval-split", type=float, metavar="SHARE", help="hold out so much of --train, and keep the best step on it")
+    add(
+        "--eval-steps", type=common.positive, metavar="N", help="between evaluations; default: ten a run, or each epoch"
+    )
+    add("--patience", type=common.positive, metavar="N", help="stop after N evaluations that bring no gain")
+    add("--class-weights", choices=("balanced",), help="weigh rare labels up")
+    add("--report-to", action="append", metavar="NAME", help="tensorboard, wandb, or any other that the Trainer knows")
     add("--resume", action="store_true", help="go on from the checkpoint in DIR")
     add("--overwrite", action="store_true", help="replace an earlier run in DIR")
     add("--epochs", type=float, metavar="N", help="default: 3, and more for a small file")
@@ -75,6 +87,19 @@ def _values(values: dict[str, Any], flags: dict[str, Any], settings: Any) -> dic
     return values
 
 
+def _way_on(running: Any, folder: Any, before: object, out: str) -> str:
+    """A checkpoint that is as it was `before` is another run's."""
+    if folder.has(running.CHECKPOINT) and folder.earlier() != before:
+        return f"To go on: peft-kernels train --resume --out {shlex.quote(out)}"
+    return "No checkpoint of this run was written yet, so give the same command again."
+
+
+def _show(record: dict[str, Any], folder: Any, out: str) -> None:
+    for task, scores in record["metrics"].items():
+        print(f"{task}: " + ", ".join(f"{name} {value:.4g}" for name, value in scores.items()))
+    print(f"Saved in {out}")
+
+
 def run(args: argparse.Namespace) -> int:
     flags, (settings, running) = data_options.given(args), map(data_options.training, ("settings", "running"))
     modes = {name: flags.pop(name) for name in ("resume", "overwrite")}
@@ -83,24 +108,30 @@ def run(args: argparse.Namespace) -> int:
         if not isinstance(out := flags.pop("out", values.pop("out", None)), str):
             raise ValueError("--out is missing")
         folder = running.Folder(Path(out).expanduser().absolute())
-        if modes["resume"] and not values and "model" not in flags:
-            if (earlier := folder.earlier()) is None:
+        earlier, unfinished = folder.earlier(), folder.has(running.CHECKPOINT)
+        if modes["resume"] and not values and not {"model", "from_adapter"} & flags.keys():
+            if earlier is None:
                 raise ValueError(f"{out} has no checkpoint; give the whole command again")
+            if unfinished:
+                folder.check_checkpoint()
+            elif earlier["format"] > 1 and not modes["overwrite"]:  # its record has no paths to read again
+                if flags:
+                    raise ValueError(f"the run in {out} is finished; to have it scored on other files, use evaluate")
+                print(f"the run in {out} is finished already", file=sys.stderr)
+                _show(earlier, folder, out)
+                return 0
             values = earlier["settings"]
-        chosen = settings.settings_of(_values(values, flags, settings))
+        chosen, before = settings.settings_of(_values(values, flags, settings)), None if modes["resume"] else earlier
         try:
             with Display() as display:
                 record = running.train(chosen, folder.path, **modes, watcher=display)
         except KeyboardInterrupt:
-            if folder.has(running.CHECKPOINT) and folder.earlier()["settings"] == dataclasses.asdict(chosen):
-                print(f"To go on: peft-kernels train --resume --out {shlex.quote(out)}", file=sys.stderr)
-            else:
-                print("No checkpoint of this run was written yet.", file=sys.stderr)
+            print(_way_on(running, folder, before, out), file=sys.stderr)
             raise
+        except data_options.training("folder").WriteError as error:
+            raise OSError(f"{error}; make room there. {_way_on(running, folder, before, out)}") from error
     if dist.is_initialized():
         dist.destroy_process_group()
     if "metrics" in record:
-        for task, scores in record["metrics"].items():
-            print(f"{task}: " + ", ".join(f"{name} {value:.4g}" for name, value in scores.items()))
-        print(f"Saved in {out}")
+        _show(record, folder, out)
     return 0

@@ -1,25 +1,30 @@
-"""From a table's rows to examples, and from examples to the kind of task."""
+"""From a table's rows to examples."""
 
 import ast
 import contextlib
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from peft_kernels.training import labels
+from peft_kernels.training.conversations import ASSISTANT, Chat, is_conversation, listed, messages_in
 from peft_kernels.training.settings import Source
 from peft_kernels.training.tables import Cell, DataError, Row, Table, open_table
 
 Say = Callable[[str], None]
-_USUAL = {"text": ("text", "tokens"), "pair": ("pair", "text_pair"), "label": ("label", "tags")}
+_CHATS = ("messages", "conversations")
+_USUAL = {"text": ("text", "tokens", *_CHATS, "prompt"), "pair": ("pair", "text_pair"), "label": ("label", "tags")}
+_COMPLETION = "completion"  # the label of a column named prompt
 _ITEM = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d++"""
 _LIST = re.compile(rf"\s*+\[\s*+(?:(?:{_ITEM})\s*+,?\s*+)*+\]\s*+")
 
 
 class Example(NamedTuple):
-    text: Any  # a string, or for tagging a list of words
+    text: Any  # a string, a list of words for tagging, or a `Chat`
     pair: str | None
-    label: Any  # a string, a list of tags, or None
+    label: Any  # a string, a number, a list of tags or labels, a chat's last answer, or None
 
 
 class Sheet:
@@ -33,13 +38,15 @@ class Sheet:
         }
         options = {name: getattr(source, name) for name in ("columns", "encoding", "separator", "sheet")}
         self.table: Table = open_table(path, expected=[name for own in names.values() for name in own], **options)
-        self.names, self.has_pair = names, source.pair is not None
+        self.names, self.source = names, source
         self.columns = {role: next(filter(None, map(self.table.find, own)), None) for role, own in names.items()}
         self.need("text", *(["pair"] if source.pair else []))
         if (label := self.columns["label"]) is not None and label in (self.columns["text"], self.columns["pair"]):
             if source.label is not None:
                 raise DataError(f"{path}: the column {label!r} cannot be both a text and the label")
             self.columns["label"] = None
+        elif source.label is None and self.columns["text"] == self.table.find("prompt"):
+            self.columns["label"] = label or self.table.find(_COMPLETION)
 
     def need(self, *roles: str) -> None:
         for role in (role for role in roles if self.columns[role] is None):
@@ -49,58 +56,141 @@ class Sheet:
                 f"--{role}, or if the file has no header, name them all with --columns"
             )
 
-    def like(self, trained: dict[str, str | None], labelled: bool) -> "Sheet":
-        """With the roles that the training file had, and no others."""
+    def like(self, trained: dict[str, str | None], labelled: bool, kind: str) -> "Sheet":
+        """With the roles that the training file had, and no others. Conversations come in any form."""
+        if kind == "chat":
+            self.columns["label"] = self.columns["label"] if labelled else None
+            self.prefer_conversations()
+            self.need(*["label"] * (labelled and not self.has_conversations))
+            return self
         roles = [role for role, column in trained.items() if column and (labelled or role != "label")]
-        if self.has_pair and "pair" not in roles:
+        if self.source.pair is not None and "pair" not in roles:
             raise DataError("--pair is given, but the model was trained on single texts")
         self.need(*roles)
         self.columns = {role: column if role in roles else None for role, column in self.columns.items()}
         return self
 
-    def example(self, row: Row, tagging: bool) -> Example:
-        """A cell that is empty, or holds only spaces, is None."""
-        cells: list[Any] = [None if column is None else row.cells.get(column) for column in self.columns.values()]
-        cells = [cell if isinstance(cell, list) or (cell and cell.strip()) else None for cell in cells]
-        if tagging:
-            return Example(_items(cells[0]), None, _items(cells[2]))
-        for column in (column for column, cell in zip(self.columns.values(), cells, strict=True) if type(cell) is list):
-            raise DataError(f"{self.table.where(row)}: {column} holds a list, which only the task 'tagging' takes")
-        text, pair, label = cells
-        return Example(text, pair if self.columns["pair"] is None else pair or "", label and label.strip())
+    def _first(self, column: str | None) -> Cell:
+        return next(filter(None, (row.cells.get(str(column)) for row in self.table)), "")
 
     @property
     def has_lists(self) -> bool:
         """Whether its texts are lists of words: by their column's name, or by the first of them."""
-        cells = (row.cells.get(str(self.columns["text"])) for row in self.table)
-        first = next(filter(None, cells), "")
         named = self.columns["text"] == self.table.find("tokens") and self.table.find("tags") is not None
-        return named or isinstance(first, list) or bool(_LIST.fullmatch(first))
+        return named or is_list(self._first(self.columns["text"]))
 
-    def _whole(self, tagging: bool, dropped: list[Row]) -> Iterator[Example]:
+    @property
+    def has_conversations(self) -> bool:
+        return is_conversation(self._first(self.columns["text"]))
+
+    def prefer_conversations(self) -> None:
+        """Data sets often hold the same rows as plain text too, or have a label about a whole conversation."""
+        own = next(filter(None, map(self.table.find, _CHATS)), None)
+        if self.source.text is None and own is not None and is_conversation(self._first(own)):
+            self.columns["text"] = own
+        if self.source.label is None and self.has_conversations and self.columns["text"] == own:
+            self.columns["label"] = None
+
+    def _cell(self, row: Row, column: str | None) -> Cell:
+        """One that is empty, or holds only spaces, is None."""
+        if column in row.faults:
+            raise DataError(f"{self.table.where(row)}: {column} {row.faults[column]}")
+        cell = None if column is None else row.cells.get(column)
+        return cell if isinstance(cell, list) or (cell and cell.strip()) else None
+
+    def _chat(self, row: Row, text: Any, pair: Any, label: Any) -> Example:
+        system, tools = (self._cell(row, self.table.find(name)) for name in ("system", "tools"))
+        text = text if pair is None or text is None or is_conversation(text) else f"{text}\n{pair}"
+        try:
+            if not text:
+                return Example(None, None, None)
+            messages = [*messages_in(text, "user"), *(messages_in(label, ASSISTANT) if label else ())]
+            if isinstance(system, str) and messages[0]["role"] != "system":
+                messages.insert(0, {"role": "system", "content": system})
+            chat = Chat(messages, listed(tools) or None if isinstance(tools, str) else None)
+        except ValueError as error:
+            raise DataError(f"{self.table.where(row)}: the conversation {error}") from error
+        lacks_label = self.columns["label"] is not None and not label
+        return Example(chat, None, None if lacks_label else chat.answer)
+
+    def _label(self, row: Row, cell: Any, kind: str | None) -> Any:
+        if kind == "multilabel":
+            found = cell if cell is None else items(cell) if is_list(cell) else [cell]
+            if (separator := self.source.label_separator) and not is_list(cell):
+                found = (cell or "").split(separator)
+            return None if found is None else sorted({own.strip() for own in found} - {""})
+        if kind != "regression" or cell is None:
+            return cell.strip() if isinstance(cell, str) else cell
+        if (value := labels.number(cell.strip(), comma=True)) is None:
+            raise DataError(
+                f"{self.table.where(row)}: the label {cell!r:.40} is no plain number; "
+                "write it as in 1234.5, or pass --task classification"
+            )
+        return value
+
+    def example(self, row: Row, kind: str | None) -> Example:
+        """While the kind of task is not known, a label may be a list."""
+        cells: list[Any] = [self._cell(row, column) for column in self.columns.values()]
+        if kind == "tagging":
+            return Example(items(cells[0]), None, items(cells[2]))
+        for (role, column), cell in zip(self.columns.items(), cells, strict=True):
+            if (
+                isinstance(cell, list)
+                and (cell or kind != "chat")
+                and (role != "label" or kind not in (None, "multilabel"))
+            ):
+                taker = "the tasks 'multilabel' and 'tagging' take" if role == "label" else "the task 'tagging' takes"
+                raise DataError(f"{self.table.where(row)}: {column} holds a list, which only {taker}")
+        text, pair, label = cells
+        if kind == "chat":
+            return self._chat(row, text, pair, label)
+        return Example(text, pair if self.columns["pair"] is None else pair or "", self._label(row, label, kind))
+
+    def _has_error(self, row: Row) -> bool:
+        """A workbook marks such a cell itself. In JSON it can only be text, unless it is a label."""
+        roles = ("label",) if row.values is not None else self.columns
+        columns = (column for role in roles if (column := self.columns[role]) and column not in row.faults)
+        return any(labels.is_error(row.cells.get(column)) for column in columns)
+
+    def read(self, kind: str | None, say: Say, keeps_errors: bool = False) -> list[Example]:
+        examples, left_out = list[Example](), defaultdict[str, list[int]](list)
+        labelled = self.columns["label"] is not None or kind == "chat"
         for row in self.table:
-            example = self.example(row, tagging)
-            if not example.text or (self.columns["label"] is not None and not example.label):
-                dropped.append(Row(row.line, {}))
-            elif tagging and len(example.text) != len(example.label):
-                raise DataError(f"{self.table.where(row)}: {len(example.text)} words have {len(example.label)} tags")
+            if not keeps_errors and self._has_error(row):
+                left_out["a spreadsheet's error, such as #N/A"].append(row.line)
+            elif not (one := self.example(row, kind)).text or (
+                labelled and one.label in (None, *[[]] * (kind == "tagging"))
+            ):
+                left_out["no answer of the assistant" if kind == "chat" else "an empty text or label"].append(row.line)
+            elif kind == "tagging" and len(one.text) != len(one.label):
+                raise DataError(f"{self.table.where(row)}: {len(one.text)} words have {len(one.label)} tags")
             else:
-                yield example
-
-    def read(self, tagging: bool, say: Say) -> list[Example]:
-        dropped: list[Row] = []
-        examples = list(self._whole(tagging, dropped))
+                examples.append(one)
         for note in self.table.notes:
             say(note)
-        if dropped:
-            first = self.table.where(dropped[0])
-            say(f"rows left out for an empty text or label: {len(dropped):,}; the first is {first}")
+        for cause, lines in left_out.items():
+            say(f"rows left out for {cause}: {len(lines):,}; the first is {self.table.where(Row(lines[0], {}))}")
         if not examples:
-            raise DataError(f"{self.table.path} has no row with a text{' and a label' * bool(self.columns['label'])}")
+            wanted = (
+                "a conversation in which the assistant answers"
+                if kind == "chat"
+                else "a text" + " and a label" * labelled
+            )
+            raise DataError(f"{self.table.path} has no row with {wanted}")
         return examples
 
+    def has_typed_labels(self, column: str | None) -> bool | None:
+        """Whether the first in that column is a number or a boolean, and not text. None where it has none."""
+        found = ((row.values or row.cells).get(str(column)) for row in self.table)
+        first = next((value for value in found if value not in (None, "", [])), None) if column else None
+        return None if first is None else not isinstance(first[0] if isinstance(first, list) else first, str)
 
-def _items(cell: Cell) -> list[str] | None:
+
+def is_list(cell: Cell) -> bool:
+    return isinstance(cell, list) or (cell is not None and bool(_LIST.fullmatch(cell)))
+
+
+def items(cell: Cell) -> list[str] | None:
     """In a text cell, they have spaces between them, or are a list as JSON, Python or NumPy writes it."""
     if not isinstance(cell, str):
         return cell
@@ -110,17 +200,3 @@ def _items(cell: Cell) -> list[str] | None:
         with contextlib.suppress(ValueError, SyntaxError):
             return [str(ast.literal_eval(item)) for item in re.findall(_ITEM, cell)]
     return cell.split()
-
-
-def infer_kind(tasks: Sequence[Sequence[Example]], generator: str | None) -> str:
-    """Of tasks with no lists. `generator` is the kind in which the model writes text, if it does."""
-    labels = [[example.label for example in examples] for examples in tasks]
-    repeat = all(own[0] is not None and len(set(own)) <= len(own) / 2 for own in labels)
-    if generator is not None and (len(tasks) > 1 or not repeat):
-        return generator
-    if not repeat and any(len(set(own)) > max(100, len(own) / 2) for own in labels):
-        raise DataError(
-            "most labels occur only once, so they hardly name classes, and this model writes no text; "
-            "use a model that does, or pass --task classification"
-        )
-    return "classification"

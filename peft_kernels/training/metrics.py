@@ -1,17 +1,10 @@
-"""Scores on held-out examples, from scikit-learn, nervaluate and sacrebleu."""
+"""Scores on held-out examples, from scikit-learn, SciPy, nervaluate and sacrebleu."""
 
 import itertools
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
-from peft_kernels.training.examples import Example, Say
-from peft_kernels.training.tasks import IGNORED, padded
-
 Scores = dict[str, float]
-_AT_ONCE = 4  # rows whose logits are made together
 
 
 def of_classes(found: Sequence[str], true: Sequence[str]) -> Scores:
@@ -48,31 +41,41 @@ def of_texts(found: Sequence[str], true: Sequence[list[str]]) -> Scores:
     return {"exact match": same / len(found), "BLEU": bleu.score}
 
 
-@torch.no_grad()
-def _perplexity(model: Any, codec: Any, examples: Sequence[Example]) -> Scores:
-    rows, total, count = sorted(codec.encode(examples), key=lambda row: len(row["input_ids"])), 0.0, 0
-    for start in range(0, len(rows), _AT_ONCE):
-        batch = padded(rows[start : start + _AT_ONCE], codec.tokenizer.pad_token_id)
-        count += (own := int((batch["labels"][:, 1:] != IGNORED).sum()))
-        total += own * float(model(**{name: tensor.to(model.device) for name, tensor in batch.items()}).loss)
-    return {"perplexity": math.exp(min(total / count, 700))}
+def indicators(found: Sequence[list[str]], true: Sequence[list[str]]) -> tuple[Any, Any, list[str]]:
+    """Both as bool [rows, labels], and those labels."""
+    from sklearn.preprocessing import MultiLabelBinarizer
+
+    columns = MultiLabelBinarizer().fit([*found, *true])
+    return columns.transform(found).astype(bool), columns.transform(true).astype(bool), list(columns.classes_)
 
 
-def evaluate(predictor: Any, task: int, examples: Sequence[Example], path: str | None, say: Say) -> Scores:
-    codec, true = predictor.codecs[task], [example.label for example in examples]
-    if true[0] is None:
-        scores = _perplexity(predictor.model, codec, examples)
-    elif not codec.labels:  # rows with the same text give it several references
-        references: dict[Example, list[str]] = {}
-        for example in examples:
-            references.setdefault(example._replace(label=None), []).append(example.label)
-        scores = of_texts([one.prediction for one in predictor(task, list(references))], list(references.values()))
-    else:
-        tagging, found = predictor.spec.kind == "tagging", [one.prediction for one in predictor(task, examples)]
-        scores, known = (of_tags if tagging else of_classes)(found, true), set(codec.labels)
-        if unseen := [label for label in (itertools.chain(*true) if tagging else true) if label not in known]:
-            say(
-                f"{path}: labels that training never saw, which count as errors: {len(unseen):,}, such as {unseen[0]!r}"
-            )
-    codec.report(path, say)
-    return {name: float(value) for name, value in scores.items()}
+def of_label_sets(found: Sequence[list[str]], true: Sequence[list[str]]) -> Scores:
+    from sklearn.metrics import f1_score
+
+    ours, theirs, names = indicators(found, true)
+    if not names:
+        return {"micro F1": 1.0, "macro F1": 1.0, "exact match": 1.0}
+    averages = {
+        name: name if len(names) > 1 else "binary" for name in ("micro", "macro")
+    }  # one column reads as classes
+    scores = {f"{name} F1": f1_score(theirs, ours, average=own, zero_division=0) for name, own in averages.items()}
+    return scores | {"exact match": (ours == theirs).all(1).mean()}
+
+
+def of_numbers(found: Sequence[float], true: Sequence[float]) -> Scores:
+    """A constant has no correlation, and gets 0."""
+    from scipy.stats import pearsonr, spearmanr
+    from sklearn.metrics import root_mean_squared_error
+
+    varies = len(set(found)) > 1 and len(set(true)) > 1
+    tests = {"Pearson": pearsonr, "Spearman": spearmanr}
+    correlations = {name: test(found, true).statistic if varies else 0.0 for name, test in tests.items()}
+    return {"RMSE": root_mean_squared_error(true, found)} | correlations
+
+
+OF_HEADS: dict[str, Callable[[Any, Any], Scores]] = {
+    "classification": of_classes,
+    "multilabel": of_label_sets,
+    "regression": of_numbers,
+    "tagging": of_tags,
+}

@@ -8,7 +8,8 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from peft_kernels.ops.arguments import check_count, check_number
-from peft_kernels.training.tasks import Encoder, Features, Task, check_tasks
+from peft_kernels.training.batching import Features
+from peft_kernels.training.tasks import Encoder, Task, check_tasks
 
 
 def mixing_rates(tasks: Sequence[Task], temperature: float = 1.0) -> dict[str, float]:

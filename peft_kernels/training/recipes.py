@@ -9,6 +9,7 @@ from peft_kernels import methods
 from peft_kernels.methods import HyperGrid, Method, Prompt
 
 FULL = "full"  # no method: every weight trains
+DEFAULT, DEFAULT_FOR_CHAT = "mam", "lora:site=all"
 _BACKBONE_RATE, _T5_BACKBONE_RATE = 5e-5, 3e-4
 _REACH = 128  # a step moves the output by about rank × scale; at 224 and the usual rate, RoBERTa learnt nothing
 _RECIPES: dict[str, tuple[Any, dict[str, Any], float]] = {

@@ -14,8 +14,9 @@ from typing import Any
 
 from peft_kernels.ops.arguments import check_choice
 
-KINDS = ("classification", "tagging", "seq2seq", "causal")
+KINDS = ("classification", "multilabel", "regression", "tagging", "seq2seq", "causal", "chat")
 DTYPES = ("float32", "bfloat16")
+_PATHS = ("train", "eval", "vocab", "out", "from_adapter")
 _MAY_BE_ZERO = ("seed", "noisytune", "weight_decay")
 
 
@@ -47,11 +48,17 @@ class Source:
     encoding: str | None = None
     separator: str | None = None
     sheet: str | None = None
+    label_separator: str | None = None
 
     def __post_init__(self) -> None:
         _check_fields(self)
         if not all(isinstance(name, str) for name in self.columns or ()):
             raise ValueError(f"columns is {self.columns!r}; it must be a list of names")
+        if self.label_separator == "":
+            raise ValueError("label_separator is empty; give what stands between the labels, such as '|'")
+
+    def with_separator(self, separator: str) -> "Source":
+        return dataclasses.replace(self, label_separator=separator)
 
 
 @dataclass(frozen=True)
@@ -60,7 +67,7 @@ class Settings:
 
     model: str
     tasks: list[Source]
-    method: str | list[str] = "mam"
+    method: str | list[str] | None = None
     task: str | None = None
     epochs: float | None = None
     max_steps: int | None = None
@@ -78,11 +85,28 @@ class Settings:
     gradient_checkpointing: bool = False
     fsdp: bool = False
     save_steps: int = 100
+    quantize: str | None = None
+    from_adapter: str | None = None
+    eval_split: float | None = None
+    eval_steps: int | None = None
+    patience: int | None = None
+    class_weights: str | None = None
+    report_to: str | list[str] | None = None
 
     def __post_init__(self) -> None:
         _check_fields(self)
         check_choice("task", self.task or KINDS[0], KINDS)
         check_choice("dtype", self.dtype or DTYPES[0], DTYPES)
+        check_choice("quantize", self.quantize or "4bit", ("4bit",))
+        check_choice("class_weights", self.class_weights or "balanced", ("balanced",))
+        if self.eval_split is not None and self.eval_split >= 1:
+            raise ValueError(f"eval_split is {self.eval_split:g}; it must be a share of the rows, such as 0.1")
+        if (self.eval_steps or self.patience) and not (self.eval_split or any(task.eval for task in self.tasks)):
+            raise ValueError("eval_steps and patience need rows to evaluate on; give --eval-split or --eval")
+        if self.quantize and (self.fsdp or self.noisytune):
+            raise ValueError("quantize works neither with fsdp nor with noisytune, which need the weights as floats")
+        if self.from_adapter and (self.vocab or self.noisytune):
+            raise ValueError("vocab and noisytune would change the base under from_adapter, which brings its own")
         if self.epochs is not None and self.max_steps is not None:
             raise ValueError("epochs and max_steps both set the run's length; give one of them")
         if self.max_new_words is not None and not self.vocab:
@@ -110,15 +134,45 @@ def _known(values: Any, names: list[str], where: str) -> dict[str, Any]:
 
 
 def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """With absolute paths, so that a run can resume from anywhere. A model that is no folder is a name on the hub."""
+    """With absolute paths, from that folder. A model that is no folder is a name on the hub."""
     found = dict(values)
     for name, value in values.items():
-        is_path = name in ("train", "eval", "vocab", "out") or (name == "model" and (folder / str(value)).is_dir())
-        if is_path and isinstance(value, str):
+        is_local = name == "model" and (is_relative(str(value)) or (folder / str(value)).is_dir()) and value != ""
+        if (name in _PATHS or is_local) and isinstance(value, str):
             found[name] = os.path.abspath(folder / os.path.expanduser(value))
         elif name == "tasks":
             found[name] = [anchored(task, folder) for task in value]
     return found
+
+
+def is_relative(name: str) -> bool:
+    return Path(name).parts[:1] == ("..",) or name.startswith(("./", ".\\"))
+
+
+def relative(values: Mapping[str, Any], folder: Path | None) -> dict[str, Any]:
+    """The way back, for files that may be handed on. Without a folder, the paths become their last names."""
+    found = dict(values)
+    for name, value in values.items():
+        if isinstance(value, str) and (name in _PATHS or (name == "model" and os.path.isdir(value))):
+            found[name] = Path(value).name if folder is None else seen_from(folder, value)
+        elif name == "tasks":
+            found[name] = [relative(task, folder) for task in value]
+    return found
+
+
+def seen_from(folder: Path, path: str) -> str:
+    """It begins with a dot, as no name on the hub does."""
+    start, end = os.path.realpath(folder), os.path.realpath(path)
+    if os.path.splitdrive(start)[0] != os.path.splitdrive(end)[0]:
+        return end
+    found = Path(os.path.relpath(end, start)).as_posix()
+    return found if is_relative(found) else f"./{found}"
+
+
+def name_of_folder(path: str) -> str:
+    """From the working directory; or its last name, where the way there would spell out all of it."""
+    found = seen_from(Path(), path)
+    return f"./{Path(path).name}" if Path(os.path.realpath(path)).as_posix() in found else found
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -139,6 +193,7 @@ def settings_of(values: Mapping[str, Any]) -> Settings:
     values = _known(dict(values), [*_OF_SETTINGS, *_OF_SOURCE], "the run")
     shared = {name: values.pop(name) for name in _OF_SOURCE if name in values}
     tasks = [shared | task for task in values.pop("tasks", None) or [{}]]
+    values = {"model": ""} | values if values.get("from_adapter") else values  # the run finds it there
     if "model" not in values or any("train" not in task for task in tasks):
         raise ValueError(f"{'--train' if 'model' in values else '--model'} is missing")
     return Settings(tasks=[Source(**task) for task in tasks], **values)

@@ -11,10 +11,15 @@ from peft_kernels.checkpoint import pretrained
 
 _MODELS = {
     "classification": "AutoModelForSequenceClassification",
+    "multilabel": "AutoModelForSequenceClassification",
+    "regression": "AutoModelForSequenceClassification",
     "tagging": "AutoModelForTokenClassification",
     "seq2seq": "AutoModelForSeq2SeqLM",
     "causal": "AutoModelForCausalLM",
+    "chat": "AutoModelForCausalLM",
 }
+_PROBLEMS = {"multilabel": "multi_label_classification", "regression": "regression"}
+WRITERS, NAMED = ("seq2seq", "causal", "chat"), ("classification", "multilabel", "tagging")  # of the kinds
 
 
 @dataclass
@@ -22,7 +27,12 @@ class TaskSpec:
     name: str | None
     prefix: str
     columns: dict[str, str | None]  # of its training file, by role
-    labels: list[str]  # none where the model writes text
+    labels: list[str]  # none where the model writes text; for regression, the column's name
+    typed: bool = False  # whether they were JSON's numbers or booleans
+    separator: str | None = None  # between the labels in a cell
+    scale: float = 1.0  # a regression's value is its logit times this, plus the offset
+    offset: float = 0.0
+    system: str | None = None  # the message with which all of its conversations began
 
 
 @dataclass
@@ -34,6 +44,11 @@ class Spec:
     positions: int | None  # the most tokens that the model takes, if it has a limit
     gated: bool  # by HyperGrid, which takes the task's id
     max_new_tokens: int = 0
+    quantize: str | None = None
+
+    @property
+    def writes(self) -> bool:
+        return self.kind in WRITERS
 
     @property
     def labels(self) -> list[str]:
@@ -59,17 +74,22 @@ def load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
-def load_base(spec: Spec, name: str, tokenizer: Any, dtype: str) -> Any:
-    """With a head for the task, in the place of any that it has."""
+def load_base(spec: Spec, name: str, tokenizer: Any, dtype: str, dequantised: bool = False) -> Any:
+    """With a head for the task, in the place of any that it has. `dequantised` keeps a 4-bit base's rounding."""
     options: dict[str, Any] = {"dtype": getattr(torch, dtype)}
+    kind = getattr(hf, _MODELS[spec.kind])
     if labels := dict(enumerate(spec.labels)):
         options |= {"id2label": labels, "label2id": {label: index for index, label in labels.items()}}
-        options |= {"problem_type": "single_label_classification", "ignore_mismatched_sizes": True}
+        options |= {
+            "problem_type": _PROBLEMS.get(spec.kind, "single_label_classification"),
+            "ignore_mismatched_sizes": True,
+        }
     try:
-        model, made_up = pretrained.load_model(getattr(hf, _MODELS[spec.kind]), name, **options)
+        options |= pretrained.in_4_bits(kind, name, options["dtype"]) if spec.quantize else {}
+        model, made_up = pretrained.load_model(kind, name, **options)
     except (ValueError, RuntimeError, safetensors.SafetensorError) as error:
         raise ValueError(f"{name} cannot be loaded for the task {spec.kind!r}: {str(error).splitlines()[0]}") from error
     pretrained.check_whole(name, pretrained.without_head(model, made_up) if labels else made_up)  # a head trains
     if labels or getattr(model.config, "pad_token_id", None) is None:  # a decoder's head finds the last token by it
         model.config.pad_token_id = tokenizer.pad_token_id
-    return model
+    return model.dequantize(options["dtype"]) if spec.quantize and dequantised else model

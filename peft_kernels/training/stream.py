@@ -7,8 +7,13 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
+from peft_kernels.ops.linear_cross_entropy.call import IGNORED
+from peft_kernels.training.batching import Features, padded
 from peft_kernels.training.mixing import draws
-from peft_kernels.training.tasks import IGNORED, Features, padded
+
+
+def label_count(row: Features, shifts: bool) -> int:
+    return int((row["labels"].reshape(-1)[int(shifts) :] != IGNORED).sum()) if "labels" in row else 1
 
 
 class Stream(Dataset[tuple[Features, float]]):
@@ -22,7 +27,7 @@ class Stream(Dataset[tuple[Features, float]]):
         starts = list(itertools.accumulate(sizes, initial=0))
         order = (starts[task] + index for task, index in draws(sizes, temperature, seed))
         self.order = np.fromiter(order, np.int64, steps * batch_size).reshape(steps, batch_size)
-        self.labels = np.array([(row["labels"].reshape(-1)[int(shifts) :] != IGNORED).sum() for row in self.rows])
+        self.labels = np.array([label_count(row, shifts) for row in self.rows])
         lengths = [len(row["input_ids"]) for row in self.rows]
         self.tokens = np.array(lengths)[self.order].sum(1)  # of each step's inputs, without padding
         self.steps, self.first, self.pad = steps, 0, pad

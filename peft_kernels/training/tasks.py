@@ -6,14 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from peft_kernels.models.adapters.registry import adapted_models
 from peft_kernels.ops.arguments import check_count
-from peft_kernels.ops.linear_cross_entropy.call import IGNORED
+from peft_kernels.training import examples
+from peft_kernels.training.batching import Features, batches, padded
+from peft_kernels.training.codecs import CODECS, Codec
+from peft_kernels.training.spec import Spec, TaskSpec
 
 Example = tuple[str, str | int]
-Features = dict[str, Any]
+_ANY_LENGTH = 2**31
 
 
 @dataclass(frozen=True)
@@ -62,16 +64,6 @@ def check_prefixes(tasks: Sequence[Task], tokenizer: Any) -> None:
             )
 
 
-def padded(rows: Sequence[Features], pad: int, left: bool = False) -> dict[str, Tensor]:
-    columns = {name: [torch.as_tensor(row[name], dtype=torch.long) for row in rows] for name in rows[0]}
-    columns["attention_mask"] = [torch.ones_like(ids) for ids in columns["input_ids"]]
-    fillers, side = {"input_ids": pad, "labels": IGNORED}, "left" if left else "right"
-    return {
-        name: pad_sequence(values, True, fillers.get(name, 0), side) if values[0].dim() else torch.stack(values)
-        for name, values in columns.items()
-    }
-
-
 class Encoder:
     """Tokenises the tasks' examples for one model, with task ids where it gates by them."""
 
@@ -95,20 +87,23 @@ class Encoder:
                         f"the target of example {index} of the task {task.name!r} is {target!r}; "
                         f"{type(model).__name__} needs {need}"
                     )
+        self.codecs = self._codecs(model)
+
+    def _codecs(self, model: Any) -> list[Codec]:
+        """Nothing is cut, and a target follows its text after a space."""
+        kind = "causal" if self.continues else "seq2seq" if self.generates else "classification"
+        tasks = [TaskSpec(task.name, task.prefix, {}, []) for task in self.tasks]
+        spec = Spec(model.config.name_or_path, kind, tasks, _ANY_LENGTH, None, self.has_ids, _ANY_LENGTH)
+        return [CODECS[kind](spec, index, self.tokenizer, markup=True) for index in range(len(tasks))]
 
     def features(self, task_id: int, index: int, labelled: bool = True) -> Features:
-        task = self.tasks[task_id]
-        text, target = task.examples[index]
-        ids = self.tokenizer(task.prefix + text)["input_ids"]
-        features: Features = {"input_ids": ids} | ({"task_ids": task_id} if self.has_ids else {})
-        if not labelled:
-            return features
-        if not self.generates:
-            return features | {"labels": target}
-        if not self.continues:
-            return features | {"labels": self.tokenizer(text_target=target)["input_ids"]}
-        answer = [*self.tokenizer(f" {target}", add_special_tokens=False)["input_ids"], self.tokenizer.eos_token_id]
-        return features | {"input_ids": ids + answer, "labels": [IGNORED] * len(ids) + answer}
+        codec, (text, target) = self.codecs[task_id], self.tasks[task_id].examples[index]
+        example = examples.Example(text, None, f" {target}" if self.continues else target)
+        if labelled and self.generates:
+            return codec.with_task(codec.labelled([example])[0])
+        return codec.with_task({"input_ids": codec.inputs([example])[0]["input_ids"]}) | (
+            {"labels": target} if labelled else {}
+        )
 
     def collate(self, rows: Sequence[Features]) -> dict[str, Tensor]:
         return padded(rows, self.pad, left=self.continues and "labels" not in rows[0])
@@ -116,10 +111,7 @@ class Encoder:
     def batches(
         self, task_id: int, size: int, device: torch.device, labelled: bool
     ) -> Iterator[tuple[list[int], dict[str, Tensor]]]:
-        """All of one task, with similar lengths together: the examples' indices, and the model's inputs."""
+        """All of one task."""
         check_count("batch_size", size)
         rows = [self.features(task_id, index, labelled) for index in range(len(self.tasks[task_id].examples))]
-        order = sorted(range(len(rows)), key=lambda index: len(rows[index]["input_ids"]))
-        for start in range(0, len(order), size):
-            indices = order[start : start + size]
-            yield indices, {name: t.to(device) for name, t in self.collate([rows[i] for i in indices]).items()}
+        return batches(rows, size, self.pad, device, left=self.continues and not labelled)

@@ -2,16 +2,20 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import safetensors.torch
 import torch
+import transformers as hf
 
+import peft_kernels as pk
+from peft_kernels import atomic, plots
 from peft_kernels.cli.progress import Display
-from peft_kernels.training import folder
 
 ROOT = Path(__file__).parents[2]
 
@@ -54,19 +58,17 @@ def test_ctrl_c_and_a_resume_end_where_an_unbroken_run_does(method, model_of, co
 def test_a_death_while_writing_loses_nothing_earlier(owner, model_of, colours, command, monkeypatch):
     line = f"train --model {model_of('bert')} --train train.csv --max-steps 4 --save-steps 2 --out"
     command(f"{line} unbroken")
-    flush, calls = folder.files.flush, []
+    flush, calls = atomic.flush, []
 
     def die(path):
-        calls.extend(
-            [path] * (path.name == {"finish": ".run.json.partial"}.get(owner, ".checkpoint.safetensors.partial"))
-        )
+        calls.extend([path] * (path.name == {"finish": "run.json"}.get(owner, "checkpoint.safetensors")))
         if len(calls) == (1 if owner == "finish" else 2):
             path.write_bytes(b"half")
             raise KeyboardInterrupt
         flush(path)
 
     with monkeypatch.context() as patch:
-        patch.setattr(folder.files, "flush", die)
+        patch.setattr(atomic, "flush", die)
         command(f"{line} broken", 130)
     assert f"after step {4 if owner == 'finish' else 2}" in command(f"{line} broken --resume")
     torch.testing.assert_close(weights("broken"), weights("unbroken"), rtol=0, atol=0)
@@ -111,3 +113,86 @@ def test_two_processes_under_ddp_and_fsdp2_end_where_one_does(model_of, write, s
         torch.testing.assert_close(weights(name), weights(f"one-{name}"), rtol=0, atol=2e-5)
         found, expected = (json.loads(Path(run, "run.json").read_text()) for run in (name, f"one-{name}"))
         assert found["losses"] == pytest.approx(expected["losses"], rel=1e-4) and found["metrics"]
+
+
+@pytest.fixture
+def unfinished(model_of, colours, command, monkeypatch):
+    shutil.copytree(model_of("bert"), "base")
+    with monkeypatch.context() as patch:
+        break_after(patch, 3)
+        command("train --model base --train train.csv --max-steps 4 --save-steps 2 --out run", 130)
+
+
+def replace_in(path, old, new):
+    content = Path(path).read_bytes()
+    assert old in content
+    Path(path).write_bytes(content.replace(old, new, 1))
+
+
+def other_weights():
+    tensors = weights("base")
+    tensors["encoder.layer.0.output.dense.bias"][5] += 1
+    safetensors.torch.save_file(tensors, "base/model.safetensors", {"format": "pt"})
+
+
+CHECKPOINT = Path("run/checkpoint.safetensors")
+CHANGES = {
+    "a zeroed block": (lambda: CHECKPOINT.write_bytes(CHECKPOINT.read_bytes()[:-512] + bytes(512)), "is damaged"),
+    "its record": (lambda: replace_in(CHECKPOINT, b'seed\\": 0', b'seed\\": 1'), "is damaged"),
+    "its format": (lambda: replace_in(CHECKPOINT, b'format\\": 2', b'format\\": 1'), "is damaged"),
+    "a tensor's name": (lambda: replace_in(CHECKPOINT, b"/step", b"/stop"), "is damaged"),
+    "the base's weights": (other_weights, "the base model's weights"),
+    "the base's settings": (lambda: replace_in("base/config.json", b'"gelu"', b'"relu"'), "hidden_act is 'relu'"),
+    "the tokenizer": (lambda: replace_in("base/tokenizer.json", b'"red"', b'"rod"'), "the tokenizer"),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_nothing_resumes_from_other_than_what_was_saved(change, unfinished, command):
+    CHANGES[change][0]()
+    assert CHANGES[change][1] in command("train --resume --out run", 2) and CHECKPOINT.exists()
+    command("train --model base --train train.csv --max-steps 1 --out run --overwrite")
+
+
+def test_no_file_holds_a_full_path_and_a_project_can_move(unfinished, command, tmp_path, monkeypatch):
+    def holding():
+        return [path.name for path in Path("run").rglob("*") if str(tmp_path).encode() in path.read_bytes()]
+
+    assert not holding()
+    shutil.copytree(".", moved := tmp_path.with_name(f"{tmp_path.name}_moved"))
+    shutil.rmtree("base")
+    monkeypatch.chdir(moved / "base")
+    assert "resuming after step 2" in command("train --resume --out ../run")
+    assert "finished already" in command("train --resume --out ../run")
+    monkeypatch.chdir(moved)
+    assert not holding() and pk.from_pretrained("run")[0].config.num_labels == 3
+    Path("base").rename("elsewhere")
+    assert "say where it is with --model" in command("predict --adapter run --input test.csv --out a.csv", 2)
+    command("predict --adapter run --input test.csv --out a.csv --model elsewhere")
+
+
+@pytest.mark.parametrize("where", ["checkpoint", "tokenizer", "card"])
+def test_a_full_disk_is_one_line_and_costs_no_earlier_result(where, model_of, colours, command, monkeypatch):
+    line = f"train --model {model_of('bert')} --train train.csv --max-steps 2 --out run --overwrite"
+    command(line)
+    before = {path.name: path.read_bytes() for path in Path("run").iterdir()}
+    owner, name, error = {
+        "checkpoint": (
+            safetensors.torch,
+            "save_file",
+            safetensors.SafetensorError("I/O error: No space (os error 28)"),
+        ),
+        "tokenizer": (
+            hf.PreTrainedTokenizerBase,
+            "save_pretrained",
+            Exception("No space left on device (os error 28)"),
+        ),
+        "card": (plots, "losses", OSError(28, "No space left on device")),
+    }[where]
+    with mock.patch.object(owner, name, side_effect=error):
+        last = command(f"{line} --seed 1", 2).splitlines()[-1]
+    assert "No space" in last and ("same command again" if where == "checkpoint" else "--resume --out run") in last
+    assert {path.name: path.read_bytes() for path in Path("run").iterdir() if path != CHECKPOINT} == before
+    if where != "checkpoint":
+        command("train --resume --out run")
+        assert Path("run/model.safetensors").read_bytes() != before["model.safetensors"]

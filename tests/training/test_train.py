@@ -257,8 +257,8 @@ def test_a_format_1_run_still_resumes_and_predicts(command):
     for name in "unfinished", "finished":
         command(f"predict --adapter {name} --input train.csv --out {name}.jsonl")
         assert lines(f"{name}.jsonl") == [pytest.approx(row, abs=2e-4) for row in lines("expected.jsonl")]
-    Path("finished/run.json").write_text(json.dumps(record("finished") | {"format": 2}))
-    assert "newer format 2" in command("predict --adapter finished --input train.csv --out o.csv", 2)
+    Path("finished/run.json").write_text(json.dumps(record("finished") | {"format": 3}))
+    assert "newer format 3" in command("predict --adapter finished --input train.csv --out o.csv", 2)
 
 
 def test_weights_that_the_base_lacks_come_back(model_of, colours, command):

@@ -17,8 +17,8 @@ from peft_kernels.models.fused_layer.reading import Entry, Reader, Unfused, chec
 from peft_kernels.models.layers import blocks
 from peft_kernels.models.layers.dequantise import in_usual_layout
 from peft_kernels.models.patch import torch_compat
-from peft_kernels.models.patch.patch_set import Override
 from peft_kernels.models.patch.context import current
+from peft_kernels.models.patch.patch_set import Override
 from peft_kernels.models.patch.snapshot import Snapshot
 from peft_kernels.models.spec import user_code
 from peft_kernels.models.spec.families import SubLayer

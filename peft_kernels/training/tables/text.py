@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from itertools import dropwhile, islice
 from pathlib import Path
 
-import chardet
-
 from peft_kernels.training.tables.table import MAX_ROW, TOO_LONG, DataError, Row, Source, Table
 
 # Among all code pages, a short Western text passes for a Baltic or a Chinese one.
@@ -28,6 +26,8 @@ def _sample(path: Path) -> bytes:
 
 class TextFile:
     def __init__(self, path: Path, encoding: str | None) -> None:
+        import chardet  # the Python API has no use for it
+
         self.source = Source(path)
         name = encoding or chardet.detect(_sample(path), include_encodings=_ENCODINGS)["encoding"]
         try:
