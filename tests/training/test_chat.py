@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 import transformers as hf
-from test_kinds import jsonl
-from test_train import predictions, record
+from harness.runs import jsonl, predictions, record
 
 from peft_kernels.training.codecs import CODECS
 from peft_kernels.training.conversations import Chat
@@ -23,7 +22,8 @@ TINY = (
 TEMPLATES = {  # and what has a loss in the conversation below
     "its own": (None, "a<|im_end|>assistant<|im_end|>"),
     "earlier turns lose their thoughts": (
-        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ '<think></think>' if m.role == 'assistant' and loop.last }}"
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+        "{{ '<think></think>' if m.role == 'assistant' and loop.last }}"
         "{{ m.content | trim }}<|im_end|>\n{% endfor %}{{ '<|im_start|>assistant\n' if add_generation_prompt }}",
         "a<|im_end|><think></think>assistant<|im_end|>",
     ),
@@ -124,7 +124,8 @@ def test_a_model_learns_to_answer_and_predict_uses_the_same_form(chat_model, com
 
 
 def test_a_prompt_and_a_completion_go_through_the_template_when_asked(chat_model, write, command):
-    line = f"train --model base --train {write('a.csv', 'prompt,completion', [('red', 'w1'), ('blue', 'w2')])} --max-steps 1"
+    write("a.csv", "prompt,completion", [("red", "w1"), ("blue", "w2")])
+    line = "train --model base --train a.csv --max-steps 1"
     assert "--task chat puts the rows through it" in command(f"{line} --out plain")
     assert "chat, 2 rows" in command(f"{line} --task chat --out run")
     assert [record(name)["tokens"] // 32 for name in ("plain", "run")] == [3, 8]

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from test_resuming import break_after, weights
-from test_train import QUICK, lines, predictions, record
+from harness.runs import QUICK, break_after, lines, predictions, record, weights
 
 import peft_kernels as pk
 from peft_kernels.training import losses

@@ -7,7 +7,7 @@ from pathlib import Path
 import openpyxl
 import pytest
 import torch
-from test_train import QUICK, lines, predictions, record
+from harness.runs import QUICK, jsonl, lines, predictions, record
 
 import peft_kernels as pk
 from peft_kernels.training import kinds, metrics
@@ -16,11 +16,6 @@ from peft_kernels.training.examples import Example
 from peft_kernels.training.settings import Settings, Source
 
 VALUES, SETS = {"red": 1.5, "green": 2.25, "blue": 4.0}, {"red": ["hot"], "green": [], "blue": ["cold", "sky"]}
-
-
-def jsonl(name, rows):
-    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return name
 
 
 @pytest.mark.parametrize(

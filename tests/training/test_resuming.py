@@ -12,24 +12,12 @@ import pytest
 import safetensors.torch
 import torch
 import transformers as hf
+from harness.runs import break_after, weights
 
 import peft_kernels as pk
 from peft_kernels import atomic, plots
-from peft_kernels.cli.progress import Display
 
 ROOT = Path(__file__).parents[2]
-
-
-def weights(name):
-    return safetensors.torch.load_file(f"{name}/model.safetensors")
-
-
-def break_after(monkeypatch, step):
-    def interrupt(self, done, *_):
-        if done == step:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(Display, "step", interrupt)
 
 
 @pytest.mark.sample(1)

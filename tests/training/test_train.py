@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers as hf
+from harness.runs import QUICK, lines, predictions, record
 from huggingface_hub import ModelCard
 
 import peft_kernels as pk
@@ -16,21 +17,7 @@ from peft_kernels.training import metrics
 from peft_kernels.training.folder import Folder
 from peft_kernels.training.recipes import recipe_of
 
-QUICK = "--max-steps 60 --learning-rate 0.01 --batch-size 16"
 FIXTURES = Path(__file__).parents[1] / "checkpoint" / "saved"
-
-
-def lines(path="out.jsonl"):
-    return [json.loads(line) for line in Path(path).read_text().splitlines()]
-
-
-def record(folder="run"):
-    return json.loads(Path(folder, "run.json").read_text())
-
-
-def predictions(command, file="test.csv", options=""):
-    command(f"predict --adapter run --input {file} --out out.jsonl --overwrite {options}")
-    return [row["prediction"] for row in lines()]
 
 
 @pytest.mark.sample(1)
