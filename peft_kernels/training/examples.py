@@ -93,7 +93,7 @@ class Sheet:
 
     def _cell(self, row: Row, column: str | None) -> Cell:
         """One that is empty, or holds only spaces, is None."""
-        if column in row.faults:
+        if column is not None and column in row.faults:
             raise DataError(f"{self.table.where(row)}: {column} {row.faults[column]}")
         cell = None if column is None else row.cells.get(column)
         return cell if isinstance(cell, list) or (cell and cell.strip()) else None

@@ -1,4 +1,4 @@
-"""A run's output folder: what it may replace, its one checkpoint, and its record. docs/training.md has the formats."""
+"""A run's output folder: what it may replace, its one checkpoint, and its record. docs/checkpoints.md has the formats."""
 
 import contextlib
 import dataclasses

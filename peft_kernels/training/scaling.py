@@ -48,7 +48,7 @@ def fold(model: Any, spec: Spec) -> None:
 def unfold(model: Any, spec: Spec, earlier: Sequence[TaskSpec]) -> None:
     """For a head that an earlier run saved, which then gives the values that it gave."""
     layer = _last_layer(model, spec)
-    for task, before in zip(spec.tasks, earlier, strict=True) if layer.bias is None else ():
-        task.offset = before.offset
+    for task, before in zip(spec.tasks, earlier, strict=True):
+        task.offset = before.offset if layer.bias is None else task.offset
     shifts = [(before.offset - task.offset) / task.scale for task, before in zip(spec.tasks, earlier, strict=True)]
     _change(layer, [1 / task.scale for task in spec.tasks], shifts)

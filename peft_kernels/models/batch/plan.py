@@ -150,7 +150,7 @@ def unpad(
     if (unshared or shared is None) and (fallback := unless_shared(arguments)):
         report += f"nothing was packed, since {fallback}", *unshared
         return None, None
-    packings = [shared] if isinstance(shared, SharedPacking) else [_packing(need.kept, fills) for need in needs]
+    packings = [shared if isinstance(shared, SharedPacking) else _packing(need.kept, fills) for need in needs]
     result, sources = packings[0], shared if isinstance(shared, DistinctRows) else None
     if sources is not None and result is not None:
         packings[0] = _packing(result.kept[sources.rows], fills)

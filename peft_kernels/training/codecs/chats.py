@@ -64,7 +64,9 @@ class Chats(Continuations):
         """With the task's prefix and system message. A special token's name is escaped, so that it stays text."""
         task, names = self.spec.tasks[self.task], re.compile("|".join(map(re.escape, self._special)))
         lacks_system = task.system is not None and chat.messages[0]["role"] != "system"
-        messages = [dict(own) for own in [{"role": "system", "content": task.system}] * lacks_system + chat.messages]
+        messages: list[Message] = [
+            dict(own) for own in [{"role": "system", "content": task.system}] * lacks_system + chat.messages
+        ]
         for first in [message for message in messages if message["role"] == "user"][:1]:
             first["content"] = task.prefix + first["content"]
         for message in messages:
