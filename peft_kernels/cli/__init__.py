@@ -5,14 +5,14 @@ import sys
 from collections.abc import Sequence
 
 from peft_kernels.backends.choice import BackendError
-from peft_kernels.cli import bench, check, info, predict, train, tune, vocab
+from peft_kernels.cli import bench, check, export, info, predict, train, tune, vocab
 from peft_kernels.cli.common import UsageError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="peft-kernels", description="Adapt models, and check and time the kernels.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (train, predict, vocab, check, bench, tune, info):
+    for command in (train, predict, export, vocab, check, bench, tune, info):
         command.register(commands)
     args = parser.parse_args(argv)
     try:
