@@ -109,7 +109,7 @@ def _gating(grid: HyperGrid, stack: Any, arguments: Arguments, flattened: Tensor
         )
         packs = causal and not caches and cache_in(arguments) is None  # as transformers' masks do
         positions = arguments.get("position_ids") if packs else None
-        return Gating(sequences.of_tasks(mask, positions, batch, length, len(ids)), ids)
+        return Gating(sequences.of_tasks(mask, positions, batch, length, ids.shape[0]), ids)  # len fixes a trace
     cache: Cache = cache_in(arguments) if causal else None
     kept = _kept_gates(cache)
     past = None if kept is None else cache.get_seq_length()
