@@ -14,7 +14,7 @@ import transformers as hf
 
 import peft_kernels as pk
 from peft_kernels.training import exporting
-from peft_kernels.training.exporting import to_merged, to_onnx, to_peft
+from peft_kernels.training.exporting import checking, to_onnx
 
 ALL = ["merged", "peft", "onnx"]
 GRID = "hypergrid:rows=4,cols=6"
@@ -90,16 +90,16 @@ def assert_refused(export, held):
     ("family", "options", "held"),
     [
         ("bert", "lora", ALL),
-        ("gpt2", "dora:site=all", ALL),
+        pytest.param("gpt2", "dora:site=all", ALL, marks=slow),
         ("roberta", "lora --noisytune", ["merged", "onnx"]),
-        ("roberta", "full", ["merged", "onnx"]),
+        pytest.param("roberta", "full", ["merged", "onnx"], marks=slow),
         pytest.param("distilbert", "lora:scale=learned", ALL, marks=slow),
         pytest.param("llama", "lora --dtype bfloat16", ALL, marks=slow),
         pytest.param("bert", "bitfit --method lora", ["merged", "onnx"], marks=slow),
         pytest.param("qwen2", "bitfit", ["merged", "onnx"], marks=slow),
         pytest.param("llama", "bitfit", ["onnx"], marks=slow),
-        pytest.param("t5", "lora", ["merged", "peft"], marks=slow),
-        pytest.param("bart", "mam", [], marks=slow),
+        pytest.param("t5", "lora", ALL, marks=slow),
+        pytest.param("bart", "mam", ["onnx"], marks=slow),
     ],
 )
 def test_a_classifier_opens_in_transformers_and_peft(family, options, held, train, export, command):
@@ -122,7 +122,10 @@ METHODS = ["lora", "dora", "prefix", "prompt:length=4", "bitfit", "parallel", "s
             for family in ("roberta", "llama")
             for method in (GRID, "mam", "multi-head", "full", *METHODS)
         ),
-        *(pytest.param(family, "mam", marks=slow) for family in ("gpt2", "distilbert", "mistral", "gemma2")),
+        *(
+            pytest.param(family, "mam", marks=slow)
+            for family in ("gpt2", "distilbert", "mistral", "gemma2", "t5", "bart")
+        ),
     ],
 )
 def test_a_classifier_opens_in_onnxruntime(family, options, train, export, command):
@@ -154,7 +157,7 @@ def test_onnx_takes_pairs_with_token_types_and_keeps_large_weights_apart(train, 
 @slow
 @pytest.mark.parametrize("family", ["bert", "gpt2"])
 def test_onnx_takes_the_ids_of_several_tasks(family, train, export):
-    train(family, GRID, "--train one=train.csv --train two=words.csv")
+    train(family, GRID, "--task classification --train one=train.csv --train two=words.csv")
     export("onnx")
     one, two = logits_in("onnx", ["red"] * 2, task_ids=torch.tensor([0, 1]))
     assert len(one) == 6 and not torch.allclose(one, two, atol=1e-4)
@@ -236,25 +239,31 @@ def spoil_file(folder):
     next(folder.glob("*model.*")).write_bytes(b"half")
 
 
-def after(monkeypatch, module, name, action):
-    own = getattr(module, name)
-    monkeypatch.setattr(module, name, lambda *args: (own(*args), action(args[-1])))
-
-
-def test_a_wrong_export_fails_its_check_and_leaves_the_earlier_one(train, export, command, monkeypatch):
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("to", ["merged", "peft"])
+@pytest.mark.parametrize(
+    ("spoil", "message"), [(spoil_weights, "from the run's"), (spoil_labels, "id2label"), (spoil_file, "cannot run it")]
+)
+def test_a_wrong_export_fails_its_check_and_leaves_the_earlier_one(
+    to, spoil, message, train, export, command, monkeypatch
+):
     train("bert", "lora")
     export("merged")
     before = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
-    faults = {spoil_weights: "from the run's", spoil_labels: "id2label", spoil_file: "cannot run it"}
-    for to, module in ("merged", to_merged), ("peft", to_peft):
-        for spoil, message in faults.items():
-            with monkeypatch.context() as patch:
-                after(patch, module, "write", spoil)
-                out = "merged" if to == "merged" else "new/peft"
-                printed = command(f"export --adapter run --to {to} --out {out} --overwrite", 2)
-            assert message in printed and "nothing was written" in printed and printed.count("\n") == 1
+    write = exporting.FORMATS[to].write
+    monkeypatch.setattr(exporting.FORMATS[to], "write", lambda *args: (write(*args), spoil(args[-1])))
+    printed = command(f"export --adapter run --to {to} --out {'new/peft' if to == 'peft' else to} --overwrite", 2)
+    assert message in printed and "nothing was written" in printed and printed.count("\n") == 1
     assert {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()} == before
     assert not Path("new").exists()
+
+
+@pytest.mark.parametrize("wrong", [5.0, torch.nan])
+def test_outputs_far_from_zero_hide_no_error(wrong):
+    wanted = [({"input_ids": torch.zeros(2, 3)}, values := torch.tensor([[100_000.0], [100_020.0]]))]
+    assert checking.compare(lambda batch: values + 0.01, wanted) < 0.02
+    with pytest.raises(checking.CheckError):
+        checking.compare(lambda batch: values + wrong, wanted)
 
 
 @slow

@@ -13,7 +13,7 @@ from peft_kernels.training.spec import Spec
 Batch = dict[str, Tensor]
 Logits = Callable[[Batch], Tensor]
 
-TOLERANCE = 1e-3  # of the logits' size
+TOLERANCE, _ROUNDING = 1e-3, 16 * torch.finfo(torch.float32).eps  # of the logits' size
 _LONGEST, _LONGEST_WRITTEN = 1024, 64  # tokens; a model that writes text has a vocabulary of logits for each
 _TEXTS = (
     "Yes",
@@ -88,27 +88,29 @@ def expected(model: Any, spec: Spec, tokenizer: Any) -> list[tuple[Batch, Tensor
     return [(batch, logits(batch) + (0 if added is None else added)) for batch in samples(spec, tokenizer)]
 
 
-def compare(logits: Logits, wanted: list[tuple[Batch, Tensor]], spec: Spec) -> float:
-    """Returns the largest difference of a logit. What a model gives at the padding has no meaning."""
-    added, worst, size = offsets(spec), 0.0, 0.0
-    pairs = []
+def _real(logits: Tensor, batch: Batch) -> Tensor:
+    """What a model gives at the padding has no meaning."""
+    return logits[batch["attention_mask"].bool()] if logits.dim() == 3 else logits
+
+
+def _allowed(wanted: list[tuple[Batch, Tensor]]) -> float:
+    """A regression's outputs may lie close together and far from 0, and then it is their range that counts."""
+    low, high = map(float, torch.cat([_real(logits, batch) for batch, logits in wanted]).aminmax())
+    size = max(-low, high)
+    return TOLERANCE * min(size, max(high - low, 1)) + _ROUNDING * size
+
+
+def compare(logits: Logits, wanted: list[tuple[Batch, Tensor]]) -> float:
+    """Returns the largest difference of a logit."""
+    allowed, errors = _allowed(wanted), []
     for batch, theirs in wanted:
-        found, shape = logits(batch), "×".join(map(str, batch["input_ids"].shape))
+        found, given = logits(batch), "for {}×{} tokens".format(*batch["input_ids"].shape)
         if found.shape != theirs.shape:
-            raise CheckError(
-                f"for {shape} tokens it gives {list(found.shape)} logits, and the run {list(theirs.shape)}"
-            )
-        real = batch["attention_mask"].bool() if found.dim() == 3 else slice(None)
-        pairs.append((shape, (found - theirs)[real].abs().flatten(0, -2).amax(0)))
-        size = max(size, float((theirs[real] - (0 if added is None else added)).abs().max()))
-    rounding = 0 if added is None else added.abs() * 2 * torch.finfo(torch.float32).eps
-    for shape, errors in pairs:
-        if not (errors <= TOLERANCE * size + rounding).all():  # NaN fails too
-            raise CheckError(
-                f"for {shape} tokens its logits are up to {float(errors.max()):.3g} from the run's, of {size:.3g}"
-            )
-        worst = max(worst, float(errors.max()))
-    return worst
+            raise CheckError(f"{given} its logits are {list(found.shape)}, and the run's {list(theirs.shape)}")
+        errors.append(error := float(_real(found - theirs, batch).abs().max()))
+        if not error <= allowed:  # NaN fails too
+            raise CheckError(f"{given} its logits are up to {error:.3g} from the run's, and {allowed:.3g} is allowed")
+    return max(errors)
 
 
 def compare_files(folder: Path, spec: Spec, tokenizer: Any, described: Any) -> None:

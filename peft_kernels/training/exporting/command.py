@@ -37,7 +37,7 @@ def _instead(run: Run, to: str) -> str:
 
 def _checked(run: Run, own: Any, folder: Path, wanted: list[Any]) -> float:
     try:
-        return checking.compare(own.opened(run, MODELS[run.spec.kind], folder), wanted, run.spec)
+        return checking.compare(own.opened(run, MODELS[run.spec.kind], folder), wanted)
     except checking.CheckError:
         raise
     except Exception as error:  # onnxruntime's have no narrower class

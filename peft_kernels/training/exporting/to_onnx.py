@@ -88,11 +88,11 @@ def opened(run: Run, kind: str, folder: Path) -> checking.Logits:
 
 
 def opening(run: Run, kind: str) -> str:
+    task_ids = 'inputs["task_ids"] = [0, 0]  # for each row, the number of its task\n' * run.spec.gated
     return f"""import onnxruntime
 from transformers import AutoTokenizer
 
 tokenizer = AutoTokenizer.from_pretrained(folder)
 session = onnxruntime.InferenceSession(f"{{folder}}/{FILE}")
 inputs = dict(tokenizer(["A text", "And another text"], padding=True, truncation=True, return_tensors="np"))
-{'inputs["task_ids"] = [0, 0]  # for each row, the number of its task' + chr(10) if run.spec.gated else ""}\
-[logits] = session.run(["logits"], inputs)"""
+{task_ids}[logits] = session.run(["logits"], inputs)"""
