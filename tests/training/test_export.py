@@ -214,6 +214,73 @@ def test_plain_generate_writes_what_predict_does(family, train, export, command)
         assert_no_paths(to)
 
 
+@slow
+def test_a_chat_model_answers_through_its_template(train, export, command, model_of, sentences):
+    shutil.copytree(model_of("llama"), "chat")
+    template = "{% for m in messages %}{{ 'one' if m.role == 'user' else 'two' }} : {{ m.content }} <s> {% endfor %}"
+    template += "{% if add_generation_prompt %}two :{% endif %}"  # a turn ends with another token than a text does
+    hf.AutoTokenizer.from_pretrained("chat", chat_template=template, bos_token="<s>").save_pretrained("chat")
+    chats = [[{"role": "user", "content": t}, {"role": "assistant", "content": c}] for t, c in sentences(48)]
+    Path("chat.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+    Path("ask.jsonl").write_text("".join(json.dumps({"messages": chat[:1]}) + "\n" for chat in chats[:8]))
+    command("train --model chat --train chat.jsonl --out run --max-steps 30 --learning-rate 0.01")
+    assert_refused(export, ["merged", "peft"])
+    wanted = [row["prediction"] for row in predicted(command, "ask.jsonl")]
+    for to in "merged", "peft":
+        export(to)
+        tokenizer, model = map(by_the_card(to).get, ("tokenizer", "model"))
+        options = {"add_generation_prompt": True, "padding": True, "return_tensors": "pt"}
+        inputs = tokenizer.apply_chat_template([chat[:1] for chat in chats[:8]], **options)
+        tokens = model.generate(**inputs)[:, inputs["input_ids"].shape[1] :]
+        assert tokenizer.batch_decode(tokens, skip_special_tokens=True) == wanted
+        assert model.generation_config.eos_token_id == [0, 2]
+
+
+@slow
+@pytest.mark.parametrize(
+    ("family", "mean", "held"), [("bert", 5000, ALL), ("llama", 5000, ["onnx"]), ("bert", 1.7e9, ["onnx"])]
+)
+def test_a_regression_gives_the_labels_own_scale(family, mean, held, train, export, command, write, sentences):
+    write("values.csv", "text,label", [(text, mean + 30.5 * len(colour)) for text, colour in sentences(48)])
+    train(family, "lora --task regression", "--train values.csv")
+    assert_refused(export, held)
+    rows = predicted(command)
+    for to in held:
+        export(to)
+        found = logits_in(to, [row["text"] for row in rows])[:, 0].tolist()
+        assert found == pytest.approx([row["prediction"] for row in rows], abs=0.05, rel=0)
+        assert "Add " not in Path(to, "README.md").read_text()
+
+
+@slow
+def test_several_labels_for_a_text(train, export, command, write, sentences):
+    write("lists.csv", "text,label", [(text, f"{colour}|{len(text) % 2}") for text, colour in sentences(48)])
+    train("roberta", "lora --task multilabel --label-separator |", "--train lists.csv")
+    rows = predicted(command)
+    for to in ALL:
+        export(to)
+        config, logits = hf.AutoConfig.from_pretrained(to), logits_in(to, [row["text"] for row in rows])
+        found = [{config.id2label[index] for index, logit in enumerate(own) if logit > 0} for own in logits]
+        assert found == [set(row["prediction"]) for row in rows] and config.problem_type == "multi_label_classification"
+
+
+@slow
+@pytest.mark.parametrize(("family", "task", "held"), [("bert", "classification", ALL), ("llama", "causal", ALL[:2])])
+def test_a_4_bit_base_keeps_its_rounding(family, task, held, train, export, command):
+    pytest.importorskip("bitsandbytes")
+    train(family, f"lora --quantize 4bit --task {task}")
+    assert_refused(export, held)
+    model, tokenizer = pk.from_pretrained("run")
+    wanted = model(**tokenizer(["w1 red w2"], return_tensors="pt")).logits
+    for to in held:
+        export(to)
+        torch.testing.assert_close(logits_in(to, ["w1 red w2"]), wanted, atol=2e-3, rtol=0)
+        assert (
+            "quantization_config" not in Path(to, "config.json" if to != "peft" else "adapter_config.json").read_text()
+        )
+        assert_no_paths(to)
+
+
 @pytest.mark.parametrize(
     ("options", "held"), [("mam", []), pytest.param("lora:targets=lm_head+c_attn", ["peft"], marks=slow)]
 )

@@ -13,7 +13,7 @@ from peft_kernels.training.spec import Spec
 Batch = dict[str, Tensor]
 Logits = Callable[[Batch], Tensor]
 
-TOLERANCE, _ROUNDING = 1e-3, 16 * torch.finfo(torch.float32).eps  # of the logits' size
+TOLERANCE = 1e-3  # of the logits' size
 _LONGEST, _LONGEST_WRITTEN = 1024, 64  # tokens; a model that writes text has a vocabulary of logits for each
 _TEXTS = (
     "Yes",
@@ -78,9 +78,9 @@ def logits_of(model: Any, spec: Spec) -> Logits:
 
 
 def offsets(spec: Spec) -> Tensor | None:
-    """To add to the head's outputs, of which a regression has one for each task."""
+    """To add to the head's outputs, of which a regression has one for each task. float32 would round a date."""
     found = [task.offset for task in spec.tasks]
-    return torch.tensor(found) if any(found) else None
+    return torch.tensor(found, dtype=torch.float64) if any(found) else None
 
 
 def expected(model: Any, spec: Spec, tokenizer: Any) -> list[tuple[Batch, Tensor]]:
@@ -97,7 +97,7 @@ def _allowed(wanted: list[tuple[Batch, Tensor]]) -> float:
     """A regression's outputs may lie close together and far from 0, and then it is their range that counts."""
     low, high = map(float, torch.cat([_real(logits, batch) for batch, logits in wanted]).aminmax())
     size = max(-low, high)
-    return TOLERANCE * min(size, max(high - low, 1)) + _ROUNDING * size
+    return TOLERANCE * min(size, max(high - low, 1)) + 16 * torch.finfo(wanted[0][1].dtype).eps * size
 
 
 def compare(logits: Logits, wanted: list[tuple[Batch, Tensor]]) -> float:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from peft_kernels.ops.arguments import check_choice
-from peft_kernels.training.exporting import _shim  # noqa
 from peft_kernels.training.exporting import checking, companions, destination, to_merged, to_onnx, to_peft
 from peft_kernels.training.exporting.run import Run
 from peft_kernels.training.spec import _MODELS as MODELS
@@ -51,7 +50,7 @@ def export(
     """What `peft-kernels export` does. `model` names the base where it has moved."""
     check_choice("to", to, tuple(FORMATS))
     run, own, out = Run(Path(adapter), model), FORMATS[to], Path(out)
-    if not run.is_whole and os.path.isabs(run.base) and not os.path.isdir(run.base):
+    if not run.is_whole and run.is_local and not os.path.isdir(run.base):
         raise FileNotFoundError(f"the base {run.base} is not there; say where it is with --model")
     if (reason := own.refusal(run)) is not None:
         raise ValueError(f"{adapter} cannot be exported as {to}: {reason}; {_instead(run, to)}")

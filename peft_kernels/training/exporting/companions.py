@@ -1,6 +1,7 @@
 """What lies beside the weights in every export: the tokenizer, the labels or the generation config, and the card."""
 
 import copy
+import dataclasses
 import json
 import os
 from pathlib import Path
@@ -12,7 +13,7 @@ from peft_kernels.checkpoint import files, pretrained
 from peft_kernels.training import card
 from peft_kernels.training.exporting.run import Run
 from peft_kernels.training.folder import CARD, Folder
-from peft_kernels.training.predicting import Predictor
+from peft_kernels.training.predictor import Predictor
 
 
 def described(predictor: Predictor) -> Any:
@@ -47,6 +48,13 @@ def remove_paths(folder: Path) -> None:
         path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
+def _usage(run: Run, to: str) -> str:
+    """No export leaves an offset for its user to add."""
+    tasks = [dataclasses.replace(task, offset=0.0) for task in run.spec.tasks]
+    usage = card.usage(dataclasses.replace(run.spec, tasks=tasks))
+    return usage.replace('return_tensors="pt"', 'return_tensors="np"') if to == "onnx" else usage
+
+
 def write_card(run: Run, folder: Path, to: str, tool: str, opening: str) -> None:
     method = Folder(run.folder).record()["settings"]["method"]
     method = method if isinstance(method, str) else " and ".join(method)
@@ -57,6 +65,7 @@ def write_card(run: Run, folder: Path, to: str, tool: str, opening: str) -> None
         f"# {Path(run.base_name).name if run.is_local else run.base}, tuned for {run.spec.kind}",
         f"Trained with `{method}` by peft_kernels, and exported as `{to}`. It opens in {tool}, without peft_kernels.",
         f'```python\nfolder = "THIS_FOLDER"\n\n{opening}\n```',
-        card.usage(run.spec),
+        "## The prompt's form",
+        _usage(run, to),
     ]
     (folder / CARD).write_text("\n\n".join(part.strip() for part in parts) + "\n", encoding="utf-8")

@@ -20,8 +20,8 @@ def _names(folder: Path) -> list[str]:
 
 
 def check_free(out: Path, run: Run, overwrite: bool) -> None:
-    kept = {"the run": run.folder, "the base": run.base, "the run's base": run.spec.model, "the working directory": "."}
-    for what, path in kept.items():
+    bases = (run.base, run.spec.model, run.folder / run.spec.model)  # a whole model's record names it from the run
+    for what, path in ("the run", run.folder), *(("the base", base) for base in bases), ("the working directory", "."):
         if out.exists() and os.path.exists(path) and out.samefile(path):
             raise FileExistsError(f"{out} is {what}, which an export never replaces; name another folder")
     nearest = next(path for path in (out, *out.absolute().parents) if path.exists())

@@ -11,7 +11,8 @@ import transformers as hf
 from peft_kernels import api
 from peft_kernels.checkpoint import files, origin
 from peft_kernels.training.folder import Folder
-from peft_kernels.training.predicting import Predictor
+from peft_kernels.training.predictor import Predictor
+from peft_kernels.training.settings import is_relative
 from peft_kernels.training.spec import load_base
 
 DTYPE = "float32"  # in which merging loses nothing, and a check can tell a small update from rounding
@@ -32,7 +33,7 @@ class Run:
 
     @property
     def is_local(self) -> bool:
-        return os.path.isabs(self.base) or os.path.isdir(self.base)
+        return os.path.isabs(self.base) or is_relative(self.base) or os.path.isdir(self.base)
 
     @property
     def base_name(self) -> str:
@@ -81,5 +82,5 @@ def name_of(method: dict[str, Any]) -> str:
 def offset_refusal(run: Run) -> str | None:
     """For a format that holds the model's own modules and no more."""
     if any(task.offset for task in run.spec.tasks):
-        return "its predictions need an offset added, and this model's head has no bias to hold one"
+        return "its predictions need an offset added, which the head cannot hold: it has no bias, or the labels lie too far from 0"
     return None

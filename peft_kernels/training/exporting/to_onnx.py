@@ -36,7 +36,7 @@ class _Logits(nn.Module):
 
     def forward(self, batch: checking.Batch) -> Tensor:
         logits = self.model(**batch, **self.options).logits
-        return logits if self.offsets is None else logits + self.offsets
+        return logits if self.offsets is None else logits.double() + self.offsets
 
 
 @contextlib.contextmanager

@@ -5,9 +5,10 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers as hf
 
-from peft_kernels.checkpoint import files
+from peft_kernels.checkpoint import files, pretrained
 from peft_kernels.training.exporting import checking
 from peft_kernels.training.exporting.run import DTYPE, Run, is_lora, name_of, offset_refusal
 
@@ -42,25 +43,34 @@ def opened(run: Run, kind: str, folder: Path) -> checking.Logits:
     if not run.spec.writes:
         config = hf.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         options |= {"config": config, "ignore_mismatched_sizes": True}
+    if run.spec.quantize:
+        options |= pretrained.in_4_bits(getattr(hf, kind), run.base, getattr(torch, DTYPE))
     base = getattr(hf, kind).from_pretrained(run.base, **options)
     return checking.logits_of(peft.PeftModel.from_pretrained(base, folder, torch_device="cpu").eval(), run.spec)
 
 
+def _quantisation(run: Run, kind: str) -> str:
+    config = pretrained.in_4_bits(getattr(hf, kind), run.base, getattr(torch, DTYPE))["quantization_config"].to_dict()
+    names = ("load_in_4bit", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "llm_int8_skip_modules")
+    return f"BitsAndBytesConfig({', '.join(f'{name}={config[name]!r}' for name in names)})"
+
+
 def opening(run: Run, kind: str) -> str:
-    extra, options, after = (
-        "GenerationConfig",
-        "",
-        "\nbase.generation_config = GenerationConfig.from_pretrained(folder)",
-    )
-    if not run.spec.writes:
-        extra, options, after = (
-            "AutoConfig",
-            ", config=AutoConfig.from_pretrained(folder), ignore_mismatched_sizes=True",
-            "",
-        )
+    names, arguments, after = [kind, "AutoTokenizer"], [json.dumps(run.base_name, ensure_ascii=False)], ""
+    if run.spec.writes:
+        names.append("GenerationConfig")
+        after = "\nbase.generation_config = GenerationConfig.from_pretrained(folder)"
+    else:
+        names.append("AutoConfig")
+        arguments += ["config=AutoConfig.from_pretrained(folder)", "ignore_mismatched_sizes=True"]
+    if run.spec.quantize:
+        names.append("BitsAndBytesConfig")
+        arguments.append(f"quantization_config={_quantisation(run, kind)}")
+    listed = "".join(f"    {argument},\n" for argument in arguments)
     return f"""from peft import PeftModel
-from transformers import {", ".join(sorted((kind, "AutoTokenizer", extra)))}
+from transformers import {", ".join(sorted(names))}
 
 tokenizer = AutoTokenizer.from_pretrained(folder)
-base = {kind}.from_pretrained({json.dumps(run.base_name, ensure_ascii=False)}{options}){after}
+base = {kind}.from_pretrained(
+{listed}){after}
 model = PeftModel.from_pretrained(base, folder)"""
