@@ -28,8 +28,8 @@ def train(model_of, colours, command, write, sentences):
     write("tags.csv", "tokens,tags", [(t, " ".join("C" if w == c else "O" for w in t.split())) for t, c in rows])
     write("words.csv", "text,label", [(f"abc {text} fed", colour) for text, colour in rows])
 
-    def run(family, options, data="--train train.csv", steps=4):
-        shutil.copytree(model_of(family), "base")
+    def run(family, options, data="--train train.csv", steps=4, **sizes):
+        shutil.copytree(model_of(family, **sizes), "base")
         command(f"train --model base {data} --out run --max-steps {steps} --learning-rate 0.01 --method {options}")
 
     return run
@@ -268,13 +268,15 @@ def test_several_labels_for_a_text(train, export, command, write, sentences):
 @pytest.mark.parametrize(("family", "task", "held"), [("bert", "classification", ALL), ("llama", "causal", ALL[:2])])
 def test_a_4_bit_base_keeps_its_rounding(family, task, held, train, export, command):
     pytest.importorskip("bitsandbytes")
-    train(family, f"lora --quantize 4bit --task {task}")
+    train(family, f"lora --quantize 4bit --task {task}", hidden_size=64, intermediate_size=64)
     assert_refused(export, held)
     model, tokenizer = pk.from_pretrained("run")
-    wanted = model(**tokenizer(["w1 red w2"], return_tensors="pt")).logits
+    inputs = tokenizer(["w1 red w2"], return_tensors="pt")
+    unrounded = pk.from_pretrained("run", quantization_config=None)[0](**inputs).logits
+    rounding = (unrounded - (wanted := model(**inputs).logits)).norm()
     for to in held:
         export(to)
-        torch.testing.assert_close(logits_in(to, ["w1 red w2"]), wanted, atol=2e-3, rtol=0)
+        assert (logits_in(to, ["w1 red w2"]) - wanted).norm() < rounding / 4
         assert (
             "quantization_config" not in Path(to, "config.json" if to != "peft" else "adapter_config.json").read_text()
         )

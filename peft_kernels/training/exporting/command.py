@@ -58,7 +58,7 @@ def export(
         raise ImportError(f"--to {to} needs {name}, which is missing: pip install 'peft-kernels[{to}]'")
     destination.check_free(out, run, overwrite)
 
-    predictor = run.load(dequantised=own is not to_peft)
+    predictor = run.load()
     tokenizer, described = predictor.codecs[0].tokenizer, companions.described(predictor)
     wanted = checking.expected(predictor.model, run.spec, tokenizer)
     try:

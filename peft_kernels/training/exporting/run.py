@@ -53,14 +53,14 @@ class Run:
         with torch.device("meta"):
             return kind(config)
 
-    def load(self, dequantised: bool) -> Predictor:
+    def load(self) -> Predictor:
+        """On the CPU, with a 4-bit base's rounded weights in float32: its own kernels may compute in bfloat16."""
         predictor = Predictor(self.folder, self.spec, model=self.moved, dtype=DTYPE)
-        if self.spec.quantize and dequantised:
+        if self.spec.quantize:
             del predictor.model
             base = load_base(self.spec, self.base, predictor.codecs[0].tokenizer, DTYPE, dequantised=True)
             predictor.model = api.load(base, self.folder).eval()
-        if dequantised or not self.spec.quantize:  # a GPU may round float32 matmuls, and the other tool runs here
-            predictor.model.cpu()
+        predictor.model.cpu()
         return predictor
 
 
@@ -82,5 +82,5 @@ def name_of(method: dict[str, Any]) -> str:
 def offset_refusal(run: Run) -> str | None:
     """For a format that holds the model's own modules and no more."""
     if any(task.offset for task in run.spec.tasks):
-        return "its predictions need an offset added, which the head cannot hold: it has no bias, or the labels lie too far from 0"
+        return "its head cannot hold the labels' mean, since it has no bias or they lie too far from 0"
     return None

@@ -46,6 +46,7 @@ def opened(run: Run, kind: str, folder: Path) -> checking.Logits:
     if run.spec.quantize:
         options |= pretrained.in_4_bits(getattr(hf, kind), run.base, getattr(torch, DTYPE))
     base = getattr(hf, kind).from_pretrained(run.base, **options)
+    base = base.dequantize(getattr(torch, DTYPE)).cpu() if run.spec.quantize else base  # as the run's is
     return checking.logits_of(peft.PeftModel.from_pretrained(base, folder, torch_device="cpu").eval(), run.spec)
 
 
