@@ -97,7 +97,16 @@ def _way_on(running: Any, folder: Any, before: object, out: str) -> str:
 def _show(record: dict[str, Any], folder: Any, out: str) -> None:
     for task, scores in record["metrics"].items():
         print(f"{task}: " + ", ".join(f"{name} {value:.4g}" for name, value in scores.items()))
-    print(f"Saved in {out}")
+    files, formats = data_options.training("folder").files, data_options.training("exporting").formats(folder.path)
+    others = {"transformers": files.holds_whole_model(folder.path), "peft": folder.has(files.PEFT_CONFIG)}
+    tools = ["peft-kernels predict", "pk.from_pretrained", *filter(others.get, others)]
+    print(f"Saved in {out}. It opens in {', '.join(tools[:-1])} and {tools[-1]}.")
+    if formats:
+        print(
+            f"For other tools: peft-kernels export --adapter {shlex.quote(out)} --to {'|'.join(formats)} --out FOLDER"
+        )
+    else:
+        print("No other tool can hold it; a run of --method lora can be exported.")
 
 
 def run(args: argparse.Namespace) -> int:

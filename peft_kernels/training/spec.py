@@ -8,8 +8,9 @@ import torch
 import transformers as hf
 
 from peft_kernels.checkpoint import pretrained
+from peft_kernels.models.layers.dequantise import keep_layout
 
-_MODELS = {
+MODELS = {
     "classification": "AutoModelForSequenceClassification",
     "multilabel": "AutoModelForSequenceClassification",
     "regression": "AutoModelForSequenceClassification",
@@ -77,7 +78,7 @@ def load_tokenizer(name: str) -> Any:
 def load_base(spec: Spec, name: str, tokenizer: Any, dtype: str, dequantised: bool = False) -> Any:
     """With a head for the task, in the place of any that it has. `dequantised` keeps a 4-bit base's rounding."""
     options: dict[str, Any] = {"dtype": getattr(torch, dtype)}
-    kind = getattr(hf, _MODELS[spec.kind])
+    kind = getattr(hf, MODELS[spec.kind])
     if labels := dict(enumerate(spec.labels)):
         options |= {"id2label": labels, "label2id": {label: index for index, label in labels.items()}}
         options |= {
@@ -92,4 +93,6 @@ def load_base(spec: Spec, name: str, tokenizer: Any, dtype: str, dequantised: bo
     pretrained.check_whole(name, pretrained.without_head(model, made_up) if labels else made_up)  # a head trains
     if labels or getattr(model.config, "pad_token_id", None) is None:  # a decoder's head finds the last token by it
         model.config.pad_token_id = tokenizer.pad_token_id
+    for module in model.modules() if spec.quantize else ():  # so that it evaluates as it trains, and at any width
+        keep_layout(module)
     return model.dequantize(options["dtype"]) if spec.quantize and dequantised else model

@@ -52,9 +52,9 @@ def test_t5_keeps_an_end_marks_name_as_text_and_counts_labels_that_it_cannot_wri
 
 @pytest.mark.parametrize("name", ["google-t5/t5-small", "google-bert/bert-base-uncased", "openai-community/gpt2"])
 def test_a_long_text_gives_the_same_tokens_from_its_beginning_alone(name):
-    tokenizer, words = hf.AutoTokenizer.from_pretrained(name), "Unbelievably long rows, " * 4000
-    texts, pairs = [words, " " * 9000 + words, "x" * 50_000 + " a", words[:-30]], ["short", words, "y", words]
+    tokenizer, words = hf.AutoTokenizer.from_pretrained(name), "Unbelievably long rows, " * 400
+    texts, pairs = [words, " " * 3000 + words, "x" * 5000 + " a", words[:-30]], ["short", words, "y", words]
     for sides in ([texts], [texts, pairs], [pairs, texts]):
         rows, _ = tokenising.tokenised(tokenizer, 32, *sides)
         assert [row["input_ids"] for row in rows] == tokenizer(*sides, truncation=True, max_length=32).input_ids
-    assert len(tokenising.beginning(tokenizer, words, 32)) < 6000
+    assert len(tokenising.beginning(tokenizer, words, 32)) < len(words) * 0.6

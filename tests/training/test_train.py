@@ -27,6 +27,7 @@ def test_a_classifier_learns_and_predicts_label_names_in_order(family, model_of,
         f"train --model {model_of(family)} --method mam --train train.csv --eval test.csv --out run {QUICK}"
     )
     assert "classification, 96 rows, 3 labels" in printed and "tokens/s" in printed and "accuracy 1," in printed
+    assert "It opens in peft-kernels predict and pk.from_pretrained." in printed and "--to onnx --out" in printed
     assert predictions(command) == [label for _, label in colours]
     assert [row["text"] for row in lines()] == [text for text, _ in colours] and 1 / 3 < lines()[0]["score"] <= 1
     card = ModelCard.load("run/README.md")

@@ -19,12 +19,21 @@ def beginning(tokenizer: Any, text: str, room: int) -> str:
     return text
 
 
+def _beginnings(tokenizer: Any, room: int, texts: Sequence[str]) -> list[str]:
+    """Of two texts that are both cut, the longer keeps a token more, so it stays the longer."""
+    short = [beginning(tokenizer, text, room) for text in texts]
+    if len(texts) < 2 or any(len(part) == len(text) for part, text in zip(short, texts, strict=True)):
+        return short
+    first, second = (len(tokenizer(text, verbose=False)["input_ids"]) for text in texts)
+    longer = int(first <= second)
+    short[longer] = beginning(tokenizer, texts[longer], len(tokenizer(short[1 - longer], verbose=False)["input_ids"]))
+    return short
+
+
 def _chunks(tokenizer: Any, room: int, sides: Sequence[Sequence[str]]) -> Iterator[list[list[str]]]:
     chunk, size = list[Sequence[str]](), 0
     for whole in zip(*sides, strict=True):
-        short = [beginning(tokenizer, text, room) for text in whole]
-        both = len(short) > 1 and all(a is not b for a, b in zip(short, whole, strict=True))
-        chunk.append(whole if both else short)  # of two that are cut, the longer keeps a token more
+        chunk.append(_beginnings(tokenizer, room, whole))
         if (size := size + sum(map(len, chunk[-1]))) > _AT_ONCE:
             yield [list(side) for side in zip(*chunk, strict=True)]
             chunk, size = [], 0
