@@ -30,6 +30,8 @@ class Earlier:
             raise ValueError(f"method is {settings.method!r}, and from_adapter brings {self.method!r}; leave it out")
         if self.spec.gated and [task.name for task in settings.tasks] != [task.name for task in self.spec.tasks]:
             raise ValueError("the gates of from_adapter go by its tasks; give the same ones, in the same order")
+        if not settings.model and Path(self.spec.model).is_absolute() and not Path(self.spec.model).is_dir():
+            raise ValueError(f"the base is no longer at {self.spec.model}; say where it is with --model")
         return dataclasses.replace(
             settings, model=settings.model or self.spec.model, method=self.method,
             quantize=settings.quantize or self.spec.quantize,

@@ -1,4 +1,4 @@
-"""A run's output folder: what it may replace, its one checkpoint, and its record. docs/checkpoints.md has the formats."""
+"""A run's output folder: what it may replace, its checkpoint, and its record. docs/checkpoints.md has the formats."""
 
 import contextlib
 import dataclasses
@@ -172,5 +172,6 @@ class Folder:
         except (KeyError, TypeError) as error:
             raise CheckpointError(f"{self.path / RECORD} is damaged: {error!r}") from error
         if settings.is_relative(spec.model) and not files.holds_whole_model(self.path):
-            spec.model = origin.read(self.path, head=False).name or spec.model
+            name = origin.read(self.path, head=False).name or spec.model
+            spec.model = name if Path(name, WHOLE_MODEL).is_file() else os.path.realpath(self.path / spec.model)
         return spec

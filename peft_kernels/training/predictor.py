@@ -10,7 +10,6 @@ from peft_kernels import api
 from peft_kernels.checkpoint import files
 from peft_kernels.training.codecs import CODECS, Answer, generation_config
 from peft_kernels.training.examples import Example
-from peft_kernels.training.settings import is_relative
 from peft_kernels.training.spec import Spec, default_dtype, load_base, load_tokenizer
 
 HELD = 32  # batches that are in memory at once, and sorted by length
@@ -33,7 +32,7 @@ class Predictor:
         """`generation` is for a `GenerationConfig`."""
         tokenizer, dtype = load_tokenizer(str(folder)), dtype or default_dtype()
         if not files.holds_whole_model(folder):
-            if model is None and is_relative(spec.model) and not Path(spec.model).is_dir():
+            if model is None and Path(spec.model).is_absolute() and not Path(spec.model).is_dir():
                 raise ValueError(f"the base is no longer at {spec.model}; say where it is with --model")
             loaded = api.load(load_base(spec, model or spec.model, tokenizer, dtype), folder)
         elif model is None:  # an adapter's head is in float32, and a regression's needs that

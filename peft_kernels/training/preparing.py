@@ -14,7 +14,7 @@ from peft_kernels.training.earlier import Earlier
 from peft_kernels.training.examples import Example, Say
 from peft_kernels.training.recipes import Recipe
 from peft_kernels.training.settings import Settings
-from peft_kernels.training.spec import Spec, load_base, load_tokenizer
+from peft_kernels.training.spec import Spec, keep_layout, load_base, load_tokenizer
 from peft_kernels.training.stream import Stream
 from peft_kernels.training.tables import DataError
 
@@ -51,6 +51,7 @@ def build_model(
     torch.manual_seed(settings.seed)
     spec, tokenizer = data.spec, load_tokenizer(settings.from_adapter or settings.model)
     model = load_base(spec, settings.model, tokenizer, "float32" if recipe.trains_backbone else dtype)
+    keep_layout(model)
     digest = digests.of_start(model, settings)
     if settings.vocab:
         tokenizer = _with_new_words(model, tokenizer, settings, data, say)

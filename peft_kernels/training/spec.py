@@ -1,5 +1,6 @@
 """All that a trained model needs beside its weights to read rows and to name its answers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,6 @@ import torch
 import transformers as hf
 
 from peft_kernels.checkpoint import pretrained
-from peft_kernels.models.layers.dequantise import keep_layout
 
 MODELS = {
     "classification": "AutoModelForSequenceClassification",
@@ -20,6 +20,7 @@ MODELS = {
     "chat": "AutoModelForCausalLM",
 }
 _PROBLEMS = {"multilabel": "multi_label_classification", "regression": "regression"}
+_BLOCK = 64  # of NF4. bitsandbytes fails to repack a layer that is no multiple of it wide
 WRITERS, NAMED = ("seq2seq", "causal", "chat"), ("classification", "multilabel", "tagging")  # of the kinds
 
 
@@ -75,6 +76,13 @@ def load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
+def keep_layout(model: Any, chosen: Callable[[Any], bool] = lambda layer: True) -> None:
+    """On some CPUs bitsandbytes repacks a 4-bit layer as it first evaluates, for a kernel without a backward pass."""
+    for layer in model.modules():
+        if getattr(layer, "support_avx512bf16_for_cpu", False) and chosen(layer):
+            layer.support_avx512bf16_for_cpu = False
+
+
 def load_base(spec: Spec, name: str, tokenizer: Any, dtype: str, dequantised: bool = False) -> Any:
     """With a head for the task, in the place of any that it has. `dequantised` keeps a 4-bit base's rounding."""
     options: dict[str, Any] = {"dtype": getattr(torch, dtype)}
@@ -93,6 +101,5 @@ def load_base(spec: Spec, name: str, tokenizer: Any, dtype: str, dequantised: bo
     pretrained.check_whole(name, pretrained.without_head(model, made_up) if labels else made_up)  # a head trains
     if labels or getattr(model.config, "pad_token_id", None) is None:  # a decoder's head finds the last token by it
         model.config.pad_token_id = tokenizer.pad_token_id
-    for module in model.modules() if spec.quantize else ():  # so that it evaluates as it trains, and at any width
-        keep_layout(module)
+    keep_layout(model, lambda layer: bool(layer.in_features % _BLOCK or layer.out_features % _BLOCK))
     return model.dequantize(options["dtype"]) if spec.quantize and dequantised else model

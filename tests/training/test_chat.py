@@ -33,7 +33,11 @@ TEMPLATES = {  # and what has a loss in the conversation below
         "{% endif %}{% endfor %}{% if messages[0].role != 'system' %}{{ messages[1].content }}<|im_end|>{% endif %}",
         "a<|im_end|>assistant<|im_end|>",
     ),
-    "no end of turn": ("{% for m in messages %}{{ m.role }}:\n{{ m.content }}\n{% endfor %}", "aassistant<|im_end|>"),
+    "no end of turn": (
+        "{% for m in messages %}{{ m.role }}:\n{{ m.content }}\n{% endfor %}"
+        "{{ 'assistant:\n' if add_generation_prompt }}",
+        "aassistant<|im_end|>",
+    ),
 }
 
 
