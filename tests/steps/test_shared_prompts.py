@@ -65,7 +65,10 @@ def test_random_trees_of_prompts(target, family):
         pk.fuse(fused, fused_loss=fused_loss)
         assert_alike(results(fused, inputs), results(plain, inputs))
         most = sum(map(len, rows)) - distinct_beginnings(rows)
-        assert most - (prompt_tree.LEAST_TOKENS - 1) * len(rows) <= saved(fused) <= most or "only" in report(fused)
+        assert (
+            most - (prompt_tree.LEAST_TOKENS - 1) * len(rows) <= saved(fused) <= most
+            or most < 0.2 * inputs["labels"].numel()
+        )
         pk.fuse(fused, fused_loss=False)
         assert_same(fused, plain, inputs)
 
@@ -313,7 +316,9 @@ def test_the_option(tmp_path):
 def test_too_little_in_common_and_an_encoders_equal_rows_are_left_alone():
     model = pk.fuse(with_lora())
     model(**padded(groups(1, 2, 4, (30, 30))))
-    assert "only 4 of 68 tokens in common" in report(model)
+    assert "shar" not in report(model)
+    model(**padded([*groups(1, 2, 6, (20, 20)), list(range(3, 40))]))
+    assert "only 6 of 89 tokens in common" in report(model)
     model = pk.fuse(with_lora("bert"))
     model(input_ids=torch.full((4, 9), 5))
     assert "shar" not in report(model)

@@ -38,12 +38,11 @@ def fingerprint(tensor: Tensor, *shape: int) -> Tensor:
     return (words * _multipliers(words.shape[-1], words.device)).sum(-1)
 
 
-def may_begin_alike(tokens: Array, real: NDArray[np.bool_]) -> bool:
-    """A quick look at the first tokens, which is all that most batches get. Both are [B, S]."""
-    counts = real.sum(1)
-    starts = (counts.cumsum() - counts)[counts >= LEAST_TOKENS]
-    beginnings = tokens[real][starts[:, None] + np.arange(LEAST_TOKENS)].tolist()
-    return len(set(map(tuple, beginnings))) < len(beginnings)
+def may_save(tokens: Array, real: NDArray[np.bool_], share: float) -> bool:
+    """A quick look, which is all that most batches get: to save that share, two rows must begin alike for long."""
+    length = max(LEAST_TOKENS, int(share * np.count_nonzero(real) / (len(real) - 1)))
+    starts = {row[first : first + length].tobytes() for row, first in zip(tokens, real.argmax(1).tolist(), strict=True)}
+    return len(starts) < len(real)
 
 
 def find(keys: Array, real: NDArray[np.bool_], least: list[int]) -> PromptTree:

@@ -145,7 +145,7 @@ def shared_prompts(
     tokens, real = host.get("input_ids", host.get(_MARK + "inputs_embeds")), need.real
     if real is None or tokens is None or tokens.shape != real.shape:
         return None
-    if not prompt_tree.may_begin_alike(tokens.numpy(), real.numpy()):
+    if not prompt_tree.may_save(tokens.numpy(), real.numpy(), LEAST_SAVED):
         return None
     if fallback := _call_fallback(model, arguments, host, verdicts):
         return fallback
