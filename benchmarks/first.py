@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 import first_results
 
 # Seconds from the start of the script.
-DEADLINES = {"check": 170, "steps": 280, "ops": 350, "tests": 425}
+DEADLINES = {"check": 170, "steps": 300, "ops": 360, "tests": 425}
 START = float(os.environ.get("STARTED") or time.time())
 ROOT = Path(__file__).parents[1]
 TESTS = ("test_gpu", "test_layouts", "test_cuda", "test_trust", "test_autograd", "test_cases")  # the longest is last

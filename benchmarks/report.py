@@ -52,9 +52,13 @@ def shared_prompts() -> Iterator[list[str]]:
         ratios = against(r["speedup"], r["target"]), against(r["less_saved"], r["target_less_saved"])
         seconds = f"{ours['seconds']:.2f} / {unshared['seconds']:.2f}"
         yield [r["name"].partition("LoRA, ")[2], seconds, f"{ours['share_of_limit']:.0%}", *ratios]
+
+
+def trl() -> Iterator[list[str]]:
     for r in stored("trl-cpu")["results"]:
-        ours, unshared = (r["contenders"][name]["seconds"] for name in ("ours", "ours without shared prompts"))
-        yield [r["name"], f"{ours:.2f} / {unshared:.2f}", "", against(unshared / ours, r["target"]), ""]
+        (ours, head), (unshared, its_head) = r["shared"].values(), r["unshared"].values()
+        ratios = (against(ratio, r["target"]) for ratio in (unshared / ours, (unshared - its_head) / (ours - head)))
+        yield [r["name"], f"{ours:.1f} / {unshared:.1f}", f"{head:.1f} / {its_head:.1f}", *ratios]
 
 
 def decoding() -> Iterator[list[str]]:
@@ -97,6 +101,7 @@ def page(reports: list[Report]) -> str:
         "shared_prompts": table(
             "Batch | Seconds, with / without | Of the limit | As fast (target) | Less saved (target)", shared_prompts()
         ),
+        "trl": table("Trainer | Seconds, with / without | In TRL's head | As fast (target) | Outside that head", trl()),
         "host": table("Ours / peft | Milliseconds | Calls | As fast (target)", host()),
         "dry_run": table(
             "Ours / peft / peft with Liger | Launches a layer (target) | MiB a layer | Waits | Host, ms | "

@@ -12,10 +12,11 @@ import pytest
 import safetensors.torch
 import torch
 import transformers as hf
-from harness.runs import break_after, weights
+from harness.runs import break_after, lines, record, weights
 
 import peft_kernels as pk
 from peft_kernels import atomic, plots
+from peft_kernels.training import running
 
 ROOT = Path(__file__).parents[2]
 
@@ -184,3 +185,26 @@ def test_a_full_disk_is_one_line_and_costs_no_earlier_result(where, model_of, co
     if where != "checkpoint":
         command("train --resume --out run")
         assert Path("run/model.safetensors").read_bytes() != before["model.safetensors"]
+
+
+def test_runs_of_format_2_open_and_resume(command):
+    for name in "format-2", "release-0.1.0/bert":
+        shutil.copytree(ROOT / "tests/checkpoint/saved" / name, name)
+    assert "resuming after step 4" in command("train --resume --out format-2/unfinished")
+    for name in "unfinished", "finished":
+        command(f"predict --adapter format-2/{name} --input format-2/train.csv --out {name}.jsonl --dtype float32")
+        assert lines(f"{name}.jsonl") == [pytest.approx(row, abs=2e-4) for row in lines("format-2/expected.jsonl")]
+
+
+def test_a_run_of_format_1_goes_on_with_the_labels_that_it_began_with(model_of, write, command, monkeypatch):
+    """Today these would be a regression's, and two of them one."""
+    write("train.csv", "text,label", [("red", "1.5"), ("green", "2"), ("blue", "2.0")] * 2)
+    with monkeypatch.context() as patch:
+        patch.setattr(running, "Data", lambda *given, format_1, own=running.Data: own(*given, format_1=True))
+        break_after(patch, 3)
+        command(f"train --model {model_of('bert')} --train train.csv --max-steps 4 --save-steps 2 --out run", 130)
+    run = running.Folder(Path("run")).earlier()
+    kept = {name: run[name] for name in ("settings", "data", "losses", "seconds")} | {"format": 1}
+    safetensors.torch.save_file(safetensors.torch.load(CHECKPOINT.read_bytes()), CHECKPOINT, {"run": json.dumps(kept)})
+    assert "resuming after step 2" in command("train --resume --out run")
+    assert record()["spec"]["tasks"][0]["labels"] == ["1.5", "2", "2.0"]
