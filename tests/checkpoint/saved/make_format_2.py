@@ -24,7 +24,6 @@ line = f"{TRAIN} --method lora:rank=2 --dtype float32 --out {FOLDER}"
 assert main(f"{line}/finished".split()) == 0
 with mock.patch.object(Display, "step", interrupt):
     assert main(f"{line}/unfinished".split()) == 130
-assert (
-    main(f"predict --adapter {FOLDER}/finished --input {FOLDER}/train.csv --out {FOLDER}/expected.jsonl".split()) == 0
-)
+line = f"predict --adapter {FOLDER}/finished --input {FOLDER}/train.csv --out {FOLDER}/expected.jsonl"
+assert main(line.split()) == 0
 (FOLDER / "finished/loss.png").unlink()
