@@ -6,7 +6,7 @@ from typing import NamedTuple
 from peft_kernels.check.subjects import Batch, Head
 from peft_kernels.methods import Prompt
 from peft_kernels.training.batching import Features, padded
-from peft_kernels.training.codecs import room_to_write
+from peft_kernels.training.codecs import CODECS, room_to_write
 from peft_kernels.training.data import Data
 from peft_kernels.training.examples import Say
 from peft_kernels.training.preparing import build_stream
@@ -38,7 +38,7 @@ def draw(settings: Settings, prefix: int, say: Say) -> Sample:
     data.complete(recipe._replace(methods=[*recipe.methods, Prompt(prefix)]) if prefix else recipe, say)
     spec, tokenizer, size = data.spec, load_tokenizer(settings.model), settings.batch_size
     if spec.writes:
-        spec.max_new_tokens = room_to_write(spec, tokenizer, data.train[0])
+        spec.max_new_tokens = room_to_write(CODECS[spec.kind](spec, 0, tokenizer), data.train[0])
     stream = build_stream(settings, data, tokenizer, say)
 
     def batches(rows: Sequence[Features]) -> list[Batch]:

@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 Message = dict[str, Any]
@@ -13,6 +14,7 @@ _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("tool", "observation"), "tool"),
 }
+OBJECTS = re.compile(r"\s*\[\s*\{")
 _BEGINS = re.compile(r"""\s*\[\s*\{.{0,100000}?["'](?:role|from)["']\s*:""", re.S)
 
 
@@ -21,9 +23,14 @@ class Chat(NamedTuple):
     tools: list[Any] | None = None
 
     @property
+    def answers(self) -> list[int]:
+        """The turns that have a loss."""
+        return [index for index, own in enumerate(self.messages) if own["role"] == ASSISTANT and own.get("weight", 1)]
+
+    @property
     def answer(self) -> str | None:
-        """The assistant's last."""
-        return next((own["content"] for own in reversed(self.messages) if own["role"] == ASSISTANT), None)
+        """The last one's text."""
+        return self.messages[answers[-1]]["content"] if (answers := self.answers) else None
 
     def unanswered(self) -> "Chat":
         """Without the answer at its end, if it has one."""
@@ -32,8 +39,7 @@ class Chat(NamedTuple):
 
     def answered(self) -> "Chat":
         """Up to its last answer."""
-        turns = [index for index, message in enumerate(self.messages) if message["role"] == ASSISTANT]
-        return self._replace(messages=self.messages[: turns[-1] + 1])
+        return self._replace(messages=self.messages[: self.answers[-1] + 1])
 
 
 def is_conversation(cell: object) -> bool:
@@ -49,6 +55,40 @@ def listed(cell: str) -> list[Any]:
     if not isinstance(found, list):
         raise ValueError("is no list")
     return found
+
+
+def without_nulls(value: Any) -> Any:
+    """Parquet gives every object in a column the fields of all the others."""
+    if isinstance(value, dict):
+        return {name: without_nulls(own) for name, own in value.items() if own is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+
+def _object(value: Any, what: str) -> dict[str, Any]:
+    """OpenAI writes one as JSON text."""
+    try:
+        found = json.loads(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise ValueError(f"has {what} {value!r:.40}, which is no valid JSON") from error
+    if not isinstance(found, dict):
+        raise ValueError(f"has {what} {value!r:.40}, which is no object")
+    return found
+
+
+def with_arguments(call: dict[str, Any], form: Callable[[Any], Any]) -> dict[str, Any]:
+    """A tool call, with its arguments in another form."""
+    if isinstance(call.get("function"), dict):
+        return call | {"function": with_arguments(call["function"], form)}
+    return call | {"arguments": form(call.get("arguments") or {})}
+
+
+def tools_in(cell: str | list[str] | None) -> list[Any] | None:
+    return [_object(tool, "the tool") for tool in (listed(cell) if isinstance(cell, str) else cell or ())] or None
+
+
+def _calls(calls: Any) -> list[dict[str, Any]]:
+    calls = listed(calls) if isinstance(calls, str) else calls if isinstance(calls, list) else [calls]
+    return [with_arguments(_object(one, "the tool call"), lambda own: _object(own, "the arguments")) for one in calls]
 
 
 def _text(content: Any) -> str:
@@ -68,7 +108,9 @@ def _message(turn: Any) -> Message:
     role, content = rest.pop("role", rest.pop("from", None)), rest.pop("content", rest.pop("value", None))
     if str(role).strip().lower() not in _ROLES:
         raise ValueError(f"has the role {role!r}; use system, user, assistant or tool")
-    if content is None and "tool_calls" not in rest:
+    if calls := _calls(rest.pop("tool_calls", [])):
+        rest["tool_calls"] = calls
+    elif content is None:
         raise ValueError(f"has a turn of {role!r} with no content")
     return {"role": _ROLES[role.strip().lower()], "content": _text(content), **rest}
 

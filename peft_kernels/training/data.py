@@ -141,6 +141,9 @@ class Data:
             spellings = {} if format_1 else labels.merged(Counter(names_in(examples)), source.train, say)
             self.train[index] = _respelt(examples, spellings, self.kind)
             task.labels = _names(self.train[index], self.kind, source.train)
+            inner = self.kind == "multilabel" and not task.separator and kinds.separator_in(task.labels)
+            if inner:
+                say(f"{source.train}: a label with {inner!r} is taken as one; --label-separator '{inner}' parts it")
             task.typed = bool(sheet.has_typed_labels(sheet.columns["label"]))
         elif self.kind == "regression":
             values = [one.label for one in examples]

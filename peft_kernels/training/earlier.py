@@ -11,7 +11,7 @@ from peft_kernels.training.data import Data
 from peft_kernels.training.examples import Say
 from peft_kernels.training.folder import Folder
 from peft_kernels.training.recipes import recipe_of
-from peft_kernels.training.settings import Settings
+from peft_kernels.training.settings import Settings, Source
 from peft_kernels.training.spec import Spec
 
 
@@ -24,7 +24,7 @@ class Earlier:
             raise ValueError(f"{path} holds a whole model, and no adapter; give it as --model")
 
     def completed(self, settings: Settings) -> Settings:
-        """With its base, its method, and the base's precision."""
+        """With its base and the base's precision, its method, and the form of its rows."""
         tasks = len(self.spec.tasks)
         if settings.method is not None and recipe_of(settings.method, tasks) != recipe_of(self.method, tasks):
             raise ValueError(f"method is {settings.method!r}, and from_adapter brings {self.method!r}; leave it out")
@@ -35,8 +35,19 @@ class Earlier:
         return dataclasses.replace(
             settings, model=settings.model or self.spec.model, method=self.method,
             quantize=settings.quantize or self.spec.quantize,
-            task=settings.task or ("chat" if self.spec.kind == "chat" else None),
+            task=settings.task or (self.spec.kind if self.spec.kind in ("chat", "seq2seq") else None),
+            tasks=[self._in_its_form(source, settings) for source in settings.tasks],
+            max_length=settings.max_length or self.spec.max_length,
         )  # fmt: skip
+
+    def _in_its_form(self, source: Source, settings: Settings) -> Source:
+        """With the prefix and the separator of the earlier task of that name, or of the only one."""
+        only = len(self.spec.tasks) == len(settings.tasks) == 1
+        if (old := next((task for task in self.spec.tasks if only or task.name == source.name), None)) is None:
+            return source
+        separator = source.label_separator or (old.separator if settings.task in (None, "multilabel") else None)
+        prefix = old.prefix or None if source.prefix is None else source.prefix
+        return dataclasses.replace(source, prefix=prefix, label_separator=separator)
 
     def hand_on_labels(self, data: Data, say: Say) -> None:
         """The head goes on where it has all the labels, and then keeps those that the new rows lack."""

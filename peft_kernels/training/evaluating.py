@@ -43,7 +43,7 @@ def _of_texts(predictor: Predictor, task: int, examples: Sequence[Example]) -> S
     asked, references = dict[str, Example](), dict[str, list[str]]()
     for one in examples:  # rows with the same text give it several references
         asked[key := question(one, kind)] = one._replace(text=one.text.answered()) if kind == "chat" else one
-        references.setdefault(key, []).append(one.label.strip())
+        references.setdefault(key, []).append(codec.reference(one).strip())
     found = [str(answer.prediction) for answer in predictor(task, list(asked.values()))]
     return metrics.of_texts(found, list(references.values())) | scores
 

@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from peft_kernels.training import labels
-from peft_kernels.training.conversations import ASSISTANT, Chat, is_conversation, listed, messages_in
+from peft_kernels.training import conversations, labels
+from peft_kernels.training.conversations import ASSISTANT, Chat, is_conversation, messages_in
 from peft_kernels.training.settings import Source
 from peft_kernels.training.tables import Cell, DataError, Row, Table, open_table
 
@@ -19,6 +19,7 @@ _USUAL = {"text": ("text", "tokens", *_CHATS, "prompt"), "pair": ("pair", "text_
 _COMPLETION = "completion"  # the label of a column named prompt
 _ITEM = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d++"""
 _LIST = re.compile(rf"\s*+\[\s*+(?:(?:{_ITEM})\s*+,?\s*+)*+\]\s*+")
+_BRACKETED = re.compile(r"\s*(?:[\[{]([^][{}]*)[]}]|set\(\))\s*")  # a set, or a list without quotes
 
 
 class Example(NamedTuple):
@@ -79,14 +80,20 @@ class Sheet:
         named = self.columns["text"] == self.table.find("tokens") and self.table.find("tags") is not None
         return named or is_list(self._first(self.columns["text"]))
 
+    def _holds_conversations(self, column: str | None) -> bool:
+        """By its first cell; or, where its name says so, by any list of objects."""
+        if column is None or column not in map(self.table.find, _CHATS):
+            return is_conversation(self._first(column))
+        return any(conversations.OBJECTS.match(str(row.cells.get(column))) for row in self.table)
+
     @property
     def has_conversations(self) -> bool:
-        return is_conversation(self._first(self.columns["text"]))
+        return self._holds_conversations(self.columns["text"])
 
     def prefer_conversations(self) -> None:
         """Data sets often hold the same rows as plain text too, or have a label about a whole conversation."""
         own = next(filter(None, map(self.table.find, _CHATS)), None)
-        if self.source.text is None and own is not None and is_conversation(self._first(own)):
+        if self.source.text is None and own is not None and self._holds_conversations(own):
             self.columns["text"] = own
         if self.source.label is None and self.has_conversations and self.columns["text"] == own:
             self.columns["label"] = None
@@ -104,21 +111,38 @@ class Sheet:
         try:
             if not text:
                 return Example(None, None, None)
+            named = self.columns["text"] in map(self.table.find, _CHATS)
+            if named and conversations.OBJECTS.match(text) and not is_conversation(text):
+                raise ValueError("has turns with no role; give each a role and a content")
             messages = [*messages_in(text, "user"), *(messages_in(label, ASSISTANT) if label else ())]
             if isinstance(system, str) and messages[0]["role"] != "system":
                 messages.insert(0, {"role": "system", "content": system})
-            chat = Chat(messages, listed(tools) or None if isinstance(tools, str) else None)
+            chat = Chat(messages, conversations.tools_in(tools))
+            if str(self.table.path).lower().endswith(".parquet"):
+                chat = Chat(*map(conversations.without_nulls, chat))
         except ValueError as error:
             raise DataError(f"{self.table.where(row)}: the conversation {error}") from error
         lacks_label = self.columns["label"] is not None and not label
         return Example(chat, None, None if lacks_label else chat.answer)
 
+    def _set_of_labels(self, row: Row, cell: Any) -> list[str] | None:
+        separator = self.source.label_separator
+        if is_list(cell):
+            found = items(cell) or []
+        elif inside := _BRACKETED.fullmatch(cell or ""):
+            parts = [own.strip() for own in (inside[1] or "").split(separator or ",")]
+            if {"null", "None", "nan"} & set(parts):
+                raise DataError(f"{self.table.where(row)}: the labels {cell!r:.40} have a missing value among them")
+            found = [own.strip("'\"") for own in parts]
+        elif cell is None and not separator:
+            return None
+        else:
+            found = (cell or "").split(separator) if separator else [cell]
+        return sorted({own.strip() for own in found} - {""})
+
     def _label(self, row: Row, cell: Any, kind: str | None) -> Any:
         if kind == "multilabel":
-            found = cell if cell is None else items(cell) if is_list(cell) else [cell]
-            if (separator := self.source.label_separator) and not is_list(cell):
-                found = (cell or "").split(separator)
-            return None if found is None else sorted({own.strip() for own in found} - {""})
+            return self._set_of_labels(row, cell)
         if kind != "regression" or cell is None:
             return cell.strip() if isinstance(cell, str) else cell
         if (value := labels.number(cell.strip(), comma=True)) is None:
@@ -156,11 +180,10 @@ class Sheet:
         examples, left_out = list[Example](), defaultdict[str, list[int]](list)
         labelled = self.columns["label"] is not None or kind == "chat"
         for row in self.table:
-            if not keeps_errors and self._has_error(row):
+            one = None if not keeps_errors and self._has_error(row) else self.example(row, kind)
+            if one is None or (kind == "multilabel" and any(map(labels.is_error, one.label or ()))):
                 left_out["a spreadsheet's error, such as #N/A"].append(row.line)
-            elif not (one := self.example(row, kind)).text or (
-                labelled and one.label in (None, *[[]] * (kind == "tagging"))
-            ):
+            elif not one.text or (labelled and one.label in (None, *[[]] * (kind == "tagging"))):
                 left_out["no answer of the assistant" if kind == "chat" else "an empty text or label"].append(row.line)
             elif kind == "tagging" and len(one.text) != len(one.label):
                 raise DataError(f"{self.table.where(row)}: {len(one.text)} words have {len(one.label)} tags")

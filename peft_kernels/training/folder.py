@@ -87,6 +87,8 @@ class Folder:
         """safetensors and tokenizers report the system's errors in classes of their own."""
         try:
             yield
+        except WriteError:
+            raise
         except Exception as error:
             if not (isinstance(error, OSError) and error.errno) and "os error" not in str(error).lower():
                 raise

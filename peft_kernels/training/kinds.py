@@ -1,5 +1,6 @@
 """Telling the kind of task from the labels, and saying so where they could mean another."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,6 +11,8 @@ from peft_kernels.training.tables import DataError
 
 _MOST_RARE_CLASSES, _MANY_VALUES = 100, 20
 _SEPARATORS = "|;,"
+_WITH_UNIT = re.compile(r"[+-]?(?:[A-Z]{0,2}[$€£¥₹]\s?[0-9][0-9.,]*|[0-9][0-9.,]*\s?[^0-9]{1,4})")
+_CODE = re.compile(r"([0-9]+)\.[1-9][0-9]?")
 
 
 class Choice(NamedTuple):
@@ -48,6 +51,11 @@ def _of_lists(examples: Sequence[Example], generator: str | None, several: bool)
     return Choice("multilabel", f"--task {generator} would write the lists as text" if as_text and generator else None)
 
 
+def _are_codes(labels: set[str]) -> bool:
+    """As sections are numbered, where 1.10 follows 1.9."""
+    return all(map(_CODE.fullmatch, labels)) and any(own.endswith("0") and own[:-1] in labels for own in labels)
+
+
 def _of_numbers(examples: Sequence[Example], generator: str | None, several: bool) -> Choice | None:
     """Whole numbers that recur are classes. A few words among many numbers get an error when they are read."""
     labels = [one.label for one in examples]
@@ -56,6 +64,7 @@ def _of_numbers(examples: Sequence[Example], generator: str | None, several: boo
     real, words = not all(map(float.is_integer, values)), sum(number(label, comma=True) is None for label in distinct)
     if generator and several:
         return None
+    real = real and not (repeat and _are_codes(distinct))
     if len(values) > _MANY_VALUES and words <= len(values) / 10 and (real or not (generator or repeat)):
         other = "classification" if repeat else generator
         return Choice("regression", other and f"the labels are numbers; --task {other} takes them as text")
@@ -64,10 +73,13 @@ def _of_numbers(examples: Sequence[Example], generator: str | None, several: boo
     if len(values) > 2 and words <= len(values) * real:
         doubt = "the labels are numbers, and are taken as text; --task regression learns their values"
         return Choice(of_names([examples], generator), doubt)
+    if sum(bool(_WITH_UNIT.fullmatch(label)) for label in distinct) > max(_MANY_VALUES, len(distinct) / 2):
+        doubt = "the labels are amounts with a unit, and are taken as text; --task regression needs plain numbers"
+        return Choice(of_names([examples], generator), doubt)
     return None
 
 
-def _separator(labels: Sequence[str]) -> str | None:
+def separator_in(labels: Sequence[str]) -> str | None:
     """Between parts that other labels have too."""
     for separator in _SEPARATORS:
         parts = [part.strip() for label in set(labels) for part in set(label.split(separator))]
@@ -99,7 +111,7 @@ def infer(tasks: Sequence[Sequence[Example]], generator: str | None) -> Choice:
     if kind == "causal" and is_conversation(tasks[0][0].text):
         return Choice("chat")
     for examples in tasks if kind == "classification" else ():
-        if separator := _separator([one.label for one in examples]):
+        if separator := separator_in([one.label for one in examples]):
             doubt = f"a label with {separator!r} is taken as one class; --label-separator '{separator}' parts it"
             doubt += ", and --task regression reads numbers" * any(found)
     return Choice(kind, doubt)

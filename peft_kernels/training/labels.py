@@ -7,7 +7,11 @@ from collections.abc import Callable, Iterable, Mapping
 
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,2})?")
 _WITH_COMMA, _THOUSANDS = re.compile(r"[+-]?[0-9]+,[0-9]+"), re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
-_ERROR = re.compile(r"#(N/[ABDV]|NV|[¡¿]?[A-ZÀ-Ý]{3,}(/0)?[!?]|GETTING_DATA)|Err:5[0-9]{2}")  # in several languages
+_FAILURES = (  # in English, German, French, Spanish and Portuguese, Italian, Dutch, and Swedish
+    "VALUE|REF|NAME|NUM|NULL|SPILL|CALC|FIELD|BLOCKED|CONNECT|BUSY|UNKNOWN|ERROR|WERT|BEZUG|ZAHL|ÜBERLAUF|VALEUR|NOM|"
+    "NOMBRE|NUL|VALOR|NULO|NOME|NÚM|VALORE|RIF|NULLO|WAARDE|VERW|NAAM|GETAL|LEEG|VÄRDEFEL|REFERENS|NAMN|SAKNAS"
+)
+_ERROR = re.compile(rf"#(N/[ABDV]|NV|[¡¿]?([A-Z]+/0|{_FAILURES})[!?]|GETTING_DATA)|Err:5[0-9]{{2}}")
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff\xad"))
 
 

@@ -8,7 +8,8 @@ import torch
 
 from peft_kernels import api
 from peft_kernels.training import digests, scaling
-from peft_kernels.training.codecs import CODECS, room_to_write
+from peft_kernels.training.batching import Features
+from peft_kernels.training.codecs import CODECS, Codec, room_to_write
 from peft_kernels.training.data import Data
 from peft_kernels.training.earlier import Earlier
 from peft_kernels.training.examples import Example, Say
@@ -58,7 +59,8 @@ def build_model(
     if settings.noisytune:
         api.noisytune(model, settings.noisytune, settings.seed)
     if spec.writes:
-        spec.max_new_tokens = max(room_to_write(spec, tokenizer, examples) for examples in data.train)
+        codecs = (CODECS[spec.kind](spec, task, tokenizer) for task in range(len(data.train)))
+        spec.max_new_tokens = max(room_to_write(codec, data.train[codec.task]) for codec in codecs)
     if spec.kind == "causal" and tokenizer.chat_template and data.train[0][0].label is not None and not settings.task:
         say("the task is taken to be causal: the model has a chat template, and --task chat puts the rows through it")
     if earlier is not None:
@@ -72,13 +74,22 @@ def build_model(
     return model, tokenizer, digest
 
 
+def _encoded(codec: Codec, examples: list[Example], path: str) -> list[Features]:
+    try:
+        return codec.encode(examples)
+    except ValueError as error:
+        raise DataError(f"{path}: {error}") from error
+
+
 def build_stream(settings: Settings, data: Data, tokenizer: Any, say: Say) -> Stream:
     """By default three epochs, and more of a small file."""
     tasks = []
     for index, (source, examples) in enumerate(zip(settings.tasks, data.train, strict=True)):
         codec = CODECS[data.spec.kind](data.spec, index, tokenizer)
-        tasks.append(codec.encode(examples))
+        tasks.append(_encoded(codec, examples, source.train))
         codec.report(source.train, say)
+        if data.kind == "chat" and source.eval is not None:  # so that the template refuses a row before any step
+            _encoded(codec, data.eval[index], source.eval)
         if not tasks[-1]:
             raise DataError(f"{source.train} has no row with a label in its first tokens; raise --max-length")
     epoch = sum(map(len, tasks)) / settings.batch_size

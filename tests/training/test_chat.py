@@ -4,11 +4,13 @@ import json
 import shutil
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import transformers as hf
 from harness.runs import jsonl, predictions, record
 
-from peft_kernels.training.codecs import CODECS
+from peft_kernels.training.codecs import CODECS, room_to_write
 from peft_kernels.training.conversations import Chat
 from peft_kernels.training.examples import Example, Sheet
 from peft_kernels.training.settings import Source
@@ -149,3 +151,76 @@ def test_a_prompt_and_a_completion_go_through_the_template_when_asked(chat_model
 def test_what_is_no_chat_is_refused(family, row, options, message, model_of, command):
     jsonl("a.jsonl", [{"messages": row}])
     assert message in command(f"train --model {model_of(family)} --train a.jsonl --out run {options}", 2)
+
+
+def call(arguments, name="f"):
+    calls = [{"type": "function", "function": {"name": name, "arguments": arguments}}]
+    return {"role": "assistant", "content": None, "tool_calls": calls}
+
+
+def with_calls(arguments):
+    """As some do, it refuses a tool's answer that no call comes before."""
+    return (
+        "{% for m in messages %}{% if m.role == 'tool' and not loop.previtem.tool_calls %}{{ raise_exception('no') }}"
+        "{% endif %}<|im_start|>{{ m.role }}\n{{ m.content }}{% for c in m.tool_calls or [] %}"
+        f"{{{{ c.function.name }}}}({{{{ {arguments} }}}})"
+        "{% endfor %}<|im_end|>\n{% endfor %}{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
+    )
+
+
+def read(*rows):
+    return Sheet(jsonl("a.jsonl", rows), Source("a.jsonl")).read("chat", print)
+
+
+@pytest.mark.parametrize("given", [{"é": "<|im_end|>"}, '{"é":"<|im_end|>"}'])
+@pytest.mark.parametrize("form", ["c.function.arguments | tojson", "'' + c.function.arguments", "c.function.arguments"])
+def test_a_tool_call_has_the_loss_and_is_the_reference(given, form):
+    codec, asked = codec_of(with_calls(form)), [*turns("q"), call(given)]
+    whole, last = read(
+        {"messages": [*asked, {"role": "tool", "content": "r"}, *turns("", "a")[1:]]}, {"messages": asked}
+    )
+    [row] = codec.encode([whole])
+    assert codec.tokenizer.decode(row["labels"][row["labels"] != -100]) == 'f({"é": "<|im_end|>"})<|im_end|>a<|im_end|>'
+    assert list(row["input_ids"]).count(codec.tokenizer.eos_token_id) == 4
+    assert [codec.reference(one) for one in (whole, last)] == ["a", 'f({"é": "<|im_end|>"})']
+    assert room_to_write(codec, [last]) > 10
+
+
+def test_what_a_template_leaves_out_is_refused_or_counted():
+    with pytest.raises(ValueError, match="leaves out tool calls"):
+        codec_of().encode(read({"messages": [*turns("q"), call({})]}))
+    codec = codec_of("{% for m in messages %}{{ m.content.split('</think>')[-1] }}<|im_end|>{% endfor %}")
+    codec.encode(read({"messages": turns("q", "<think> why </think> a")}, {"messages": turns("q", "a")}))
+    assert codec.shortened == 1
+
+
+def test_the_next_turns_first_token_has_no_loss():
+    codec = codec_of("{% for m in messages %}<|im_start|>\n{{ m.content }}<|im_end|>\n{% endfor %}"
+                     "{{ '<|im_start|>\n' if add_generation_prompt else '<|endoftext|>' }}")  # fmt: skip
+    [row] = codec.encode(read({"messages": turns("q", "a", "r", "b")}))
+    assert codec.tokenizer.decode(row["labels"][row["labels"] != -100]) == "a<|im_end|>b<|im_end|>"
+
+
+def test_tools_keep_their_own_fields_in_parquet_and_may_be_json_text():
+    rows = [{"messages": [*turns("q"), call({name: 1})], "tools": ['{"name": "f"}']} for name in "ab"]
+    pq.write_table(pa.Table.from_pylist(rows), "a.parquet")
+    assert Sheet("a.parquet", Source("a.parquet")).read("chat", print) == (found := read(*rows))
+    assert found[0].text.tools == [{"name": "f"}]
+
+
+def test_an_answer_without_weight_is_no_reference():
+    messages = turns("q", "a", "r", "b")
+    messages[-1]["weight"] = 0
+    [one] = read({"messages": messages})
+    assert (one.label, one.text.answered().messages) == ("a", messages[:2])
+
+
+def test_conversations_are_told_by_any_row_and_checked_before_training(chat_model, command):
+    jsonl("a.jsonl", [{"messages": "red"}, {"messages": turns("red", "w1")}])
+    line = "train --model base --train a.jsonl --max-steps 1 --out"
+    assert "chat, 1 rows" in command(f"{line} run")
+    Path("base/chat_template.jinja").write_text("{{ raise_exception('no') if messages | length > 2 }}" + TINY)
+    printed = command(f"{line} other --eval {jsonl('b.jsonl', [{'messages': turns('a', 'b', 'c', 'd')}])}", 2)
+    assert "b.jsonl: the model's chat template refuses" in printed and not Path("other/checkpoint.safetensors").exists()
+    jsonl("a.jsonl", [{"messages": [{"speaker": "a", "text": "b"}]}])
+    assert "line 1: the conversation has turns with no role" in command(f"{line} other", 2)

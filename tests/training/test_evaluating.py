@@ -126,3 +126,13 @@ def test_a_4_bit_base(family, model_of, colours, command):
     packed = [name for name, parameter in model.named_parameters() if parameter.dtype == torch.uint8]
     assert len(packed) >= 12 and all("layer" in name for name in packed)
     assert "freezes the base" in command(f"{line} --overwrite --method full", 2)
+
+
+def test_a_run_goes_on_in_the_form_of_the_earlier_one(model_of, write, command):
+    write("a.csv", "text,label", [("red", "w1|w2"), ("green", "w2")] * 2)
+    command(f"train --model {model_of('t5')} --train a=a.csv --train b=a.csv --max-length 16 --max-steps 1 --out two")
+    command("train --from-adapter two --train b=a.csv --max-steps 1 --out run")
+    spec = record()["spec"]
+    assert (spec["kind"], spec["max_length"], spec["tasks"][0]["prefix"]) == ("seq2seq", 16, "b: ")
+    command(f"train --model {model_of('bert')} --train a.csv --label-separator | --max-steps 1 --out sets")
+    assert "multilabel, 4 rows, 2 labels" in command("train --from-adapter sets --train a.csv --max-steps 1 --out next")

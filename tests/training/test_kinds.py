@@ -12,7 +12,7 @@ from harness.runs import QUICK, jsonl, lines, predictions, record
 import peft_kernels as pk
 from peft_kernels.training import kinds, metrics
 from peft_kernels.training.data import Data
-from peft_kernels.training.examples import Example
+from peft_kernels.training.examples import Example, Sheet
 from peft_kernels.training.settings import Settings, Source
 
 VALUES, SETS = {"red": 1.5, "green": 2.25, "blue": 4.0}, {"red": ["hot"], "green": [], "blue": ["cold", "sky"]}
@@ -31,6 +31,9 @@ VALUES, SETS = {"red": 1.5, "green": 2.25, "blue": 4.0}, {"red": ["hot"], "green
         (list("12345") * 9, None, "classification", "--task regression"),
         ([f"{i}" for i in range(77)] * 3, None, "classification", "--task regression"),
         (["1.1", "1.10", "1.2", "2"] * 9, None, "classification", "--task regression"),
+        ([f"{a}.{b}" for a in "123" for b in range(1, 12)] * 3, None, "classification", "--task regression"),
+        ([f"${i}.5" for i in range(30)] * 3, None, "classification", "--task regression"),
+        ([f"{i} kg" for i in range(30)] * 3, None, "classification", "--task regression"),
         (["0", "1.0", "1"] * 9, None, "classification", None),
         (["a|b", "a", "c"] * 9, None, "classification", "--label-separator '|'"),
         (["a, b", "a", "b"] * 9, None, "classification", "--label-separator ','"),
@@ -149,9 +152,9 @@ def test_labels_that_look_alike_are_merged_or_named(one, other, merged, model_of
 
 
 def test_a_spreadsheets_errors(model_of, write):
-    rows = [("a", "x"), ("b", "#N/A"), ("#REF!", "x"), ("d", "#DIV/0!"), ("e", "#tag"), ("f", "NA"), ("g", "#WERT!")]
+    rows = [("a", "x"), ("b", "#N/A"), ("#REF!", "x"), ("d", "#DIV/0!"), ("e", "#WIN!"), ("f", "NA"), ("g", "#WERT!")]
     data, said = read(model_of("bert"), write("a.csv", "text,label", rows))
-    assert data.tasks[0].labels == ["#tag", "NA", "x"] and "such as #N/A: 4; the first is a.csv, line 3" in said
+    assert data.tasks[0].labels == ["#WIN!", "NA", "x"] and "such as #N/A: 4; the first is a.csv, line 3" in said
     for column, name in enumerate(("label", "lookup"), 2):
         book = openpyxl.Workbook()
         for row in (("text", "label", "lookup"), ("a", "x", 1), ("b", "y", 2)):
@@ -188,3 +191,19 @@ def test_json_values_come_back_with_their_types(model_of, write, command):
     assert predictions(command, "a.jsonl", "--top-k 2") == [3, 10] * 2 and lines()[0]["top"][1]["label"] == 10
     assert [json.dumps({name: found[name] for name in rows[0]}) for found in lines()] == list(map(json.dumps, rows))
     assert predictions(command, write("a.csv", "text,label", [("red", "3")])) == ["3"] == [lines()[0]["label"]]
+
+
+@pytest.mark.parametrize(
+    ("cell", "separator"),
+    [("[a, b]", None), ("[a, b]", ","), ("{'b', 'a'}", None), ("[a|b]", "|"), ("['a', 'b']", "|"), ("b; a", ";")],
+)
+def test_the_forms_of_a_set_of_labels(cell, separator, write):
+    path = write("a.csv", "text,label", [("x", cell), ("y", "set()"), ("z", '["a", "#N/A"]')])
+    found = Sheet(path, Source(path, label_separator=separator)).read("multilabel", (said := []).append)
+    assert [one.label for one in found] == [["a", "b"], []] and "such as #N/A: 1" in said[0]
+
+
+def test_doubtful_sets_of_labels_are_named(model_of, write, command):
+    line = f"train --model {model_of('bert')} --task multilabel --max-steps 1 --out run --overwrite --train"
+    assert "--label-separator '|' parts it" in command(f"{line} {write('a.csv', 'text,label', [('x', 'a|b')])}")
+    assert "a missing value" in command(f"{line} {jsonl('a.jsonl', [{'text': 'x', 'label': ['a', None]}])}", 2)

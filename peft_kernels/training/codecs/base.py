@@ -32,6 +32,7 @@ class Codec(ABC):
     unfinished: int = 0
     unwritable: int = 0
     unanswered: int = 0
+    shortened: int = 0
 
     @abstractmethod
     def inputs(self, examples: Sequence[Example]) -> list[Features]:
@@ -42,6 +43,10 @@ class Codec(ABC):
 
     @abstractmethod
     def answer(self, model: Any, examples: Sequence[Example], batch_size: int) -> list[Answer]: ...
+
+    def reference(self, example: Example) -> Any:
+        """The right answer."""
+        return example.label
 
     def encode(self, examples: Sequence[Example]) -> list[Features]:
         """For training."""
@@ -55,10 +60,11 @@ class Codec(ABC):
             f"rows left out, since no answer begins within {self._room()}": self.unanswered,
             f"answers stopped at {self.spec.max_new_tokens} tokens (--max-new-tokens)": self.unfinished,
             "labels with characters that this model's tokenizer cannot write": self.unwritable,
+            "answers of which the model's chat template leaves out a part, such as the reasoning": self.shortened,
         }
         for what in filter(counts.get, counts):
             say(f"{path}: {what}: {counts[what]:,}")
-        self.cut = self.unfinished = self.unwritable = self.unanswered = 0
+        self.cut = self.unfinished = self.unwritable = self.unanswered = self.shortened = 0
 
     def _room(self) -> str:
         return f"{self.spec.max_length} tokens (--max-length of train)"

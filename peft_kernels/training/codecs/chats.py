@@ -5,21 +5,24 @@ and may rewrite earlier turns.
 """
 
 import functools
+import json
 import os
 import re
 from collections.abc import Sequence
 
 import jinja2
+from torch.utils._pytree import tree_map_only
 
 from peft_kernels.ops.linear_cross_entropy.call import IGNORED
 from peft_kernels.training.batching import Features
 from peft_kernels.training.codecs.texts import Continuations
 from peft_kernels.training.codecs.tokenising import beginning
-from peft_kernels.training.conversations import ASSISTANT, Chat, Message
+from peft_kernels.training.conversations import ASSISTANT, Chat, Message, with_arguments
 from peft_kernels.training.examples import Example
 
 _MARK, _ESCAPE = "\ufdd0", "\ufdd1"  # noncharacters, which Unicode keeps for a program's own use
 _ESCAPED = re.compile(f"{_ESCAPE}(\\d+){_ESCAPE}")
+_CHECKED_WORDS = 50  # of an answer, to tell whether the template writes it whole
 Span = tuple[int, int]
 
 
@@ -38,7 +41,8 @@ class Chats(Continuations):
             )
         except (jinja2.TemplateError, TypeError) as error:
             roles = ", ".join(message["role"] for message in messages[:6])
-            raise ValueError(f"the model's chat template refuses a conversation of {roles}: {error}") from error
+            which = f"a conversation of {roles}, which ends with {messages[-1]['content']!r:.40}"
+            raise ValueError(f"the model's chat template refuses {which}: {error}") from error
 
     @functools.cached_property
     def _special(self) -> list[str]:
@@ -46,15 +50,31 @@ class Chats(Continuations):
         return sorted({*added, *self.tokenizer.all_special_tokens, _MARK, _ESCAPE}, key=lambda name: (-len(name), name))
 
     @functools.cached_property
-    def _closing(self) -> str:
-        """What the template puts after an answer."""
+    def _after_an_answer(self) -> str:
         messages = [{"role": "user", "content": "Hello"}, {"role": ASSISTANT, "content": _MARK}]
         return self._render(Chat(messages), messages).rpartition(_MARK)[2].rstrip()
 
     @functools.cached_property
     def _end_of_turn(self) -> int | None:
-        ids = self.tokenizer(self._closing, add_special_tokens=False)["input_ids"]
+        ids = self.tokenizer(self._after_an_answer, add_special_tokens=False)["input_ids"]
         return next((token for token in ids if token in self.tokenizer.added_tokens_decoder), None)
+
+    @functools.cached_property
+    def _closing(self) -> str:
+        """What the template puts after an answer, up to the token that ends the turn."""
+        token = self.tokenizer.added_tokens_decoder.get(self._end_of_turn)
+        return "".join(self._after_an_answer.partition(token.content)[:2]) if token else self._after_an_answer
+
+    @functools.cached_property
+    def _takes_json_text(self) -> bool:
+        """For a tool call's arguments. Such a template fails on an object, or prints it as Python does."""
+        call = {"type": "function", "id": "a" * 9, "function": {"name": "f", "arguments": {"probe": "x"}}}
+        messages: list[Message] = [{"role": "user", "content": "Hello"}]
+        messages.append({"role": ASSISTANT, "content": "", "tool_calls": [call]})
+        try:
+            return "{'probe'" in self._render(Chat(messages), messages)
+        except ValueError:
+            return True
 
     @property
     def ends(self) -> list[int]:
@@ -69,11 +89,11 @@ class Chats(Continuations):
         ]
         for first in [message for message in messages if message["role"] == "user"][:1]:
             first["content"] = task.prefix + first["content"]
-        for message in messages:
-            message["content"] = names.sub(
-                lambda name: f"{_ESCAPE}{self._special.index(name[0])}{_ESCAPE}", message["content"]
-            )
-        return messages
+        for message in (own for own in messages if "tool_calls" in own and self._takes_json_text):
+            as_text = functools.partial(json.dumps, ensure_ascii=False)
+            message["tool_calls"] = [with_arguments(call, as_text) for call in message["tool_calls"]]
+        escaped = functools.partial(names.sub, lambda name: f"{_ESCAPE}{self._special.index(name[0])}{_ESCAPE}")
+        return tree_map_only(str, escaped, messages)
 
     def _tokens(self, text: str) -> list[tuple[int, Span]]:
         """Each with its place in the text."""
@@ -94,25 +114,35 @@ class Chats(Continuations):
             start = end
         return found
 
+    def _up_to_calls(self, chat: Chat, messages: list[Message], index: int) -> str:
+        """The conversation, to the end of a turn that calls tools."""
+        plain = {name: value for name, value in messages[index].items() if name != "tool_calls"}
+        if (text := self._render(chat, messages[: index + 1])) == self._render(chat, [*messages[:index], plain]):
+            raise ValueError("the model's chat template leaves out tool calls; use a model that was made for them")
+        return text.rstrip()
+
     def _turn(self, chat: Chat, messages: list[Message], index: int, whole: str) -> Span:
         """From where the model would begin to write that answer, to the end of what closes it."""
+        prompt = self._render(chat, messages[:index], prompt=True) if index else ""
+        if "tool_calls" in messages[index] and whole.startswith(own := self._up_to_calls(chat, messages, index)):
+            return _common(prompt, own), len(own)  # a tool's answer needs the call before it, so no mark can stand in
         marked = [*messages[:index], {"role": ASSISTANT, "content": _MARK}, *messages[index + 1 :]]
         before, found, after = self._render(chat, marked).partition(_MARK)
         if not found:
             raise ValueError("the model's chat template leaves out an answer of the assistant")
         start = _common(before, whole)
         end = len(whole) - _common(after[::-1], whole[: start - 1 if start else None : -1])
-        if index and whole.startswith(prompt := self._render(chat, messages[:index], prompt=True)):
-            start = len(prompt)
-        return start, end + _common(self._closing, whole[end:])
+        return len(prompt) if index and whole.startswith(prompt) else start, end + _common(self._closing, whole[end:])
 
     def _row(self, chat: Chat) -> Features | None:
         messages, room = self._messages(chat), self.spec.max_length
         whole = self._render(chat, messages)
         kept, spans = beginning(self.tokenizer, whole, room), list[Span]()
-        for index, message in enumerate(messages):
-            if message["role"] == ASSISTANT and message.get("weight", 1) and not (spans and spans[-1][1] > len(kept)):
+        for index in Chat(messages).answers:
+            if not (spans and spans[-1][1] > len(kept)):
                 spans.append(self._turn(chat, messages, index, whole))
+                words = messages[index]["content"].split(maxsplit=_CHECKED_WORDS)[:_CHECKED_WORDS]
+                self.shortened += not all(word in whole for word in words)
         tokens = self._tokens(kept)
         ids = [token for token, _ in tokens]
         labels = [
@@ -130,6 +160,15 @@ class Chats(Continuations):
 
     def labelled(self, examples: Sequence[Example]) -> list[Features]:
         return [row for one in examples if (row := self._row(one.text)) is not None]
+
+    def reference(self, example: Example) -> str:
+        """Tool calls are as the template writes them."""
+        if "tool_calls" not in (chat := example.text.answered()).messages[-1]:
+            return example.label
+        whole = self._render(chat, messages := self._messages(chat))
+        start, end = self._turn(chat, messages, len(messages) - 1, whole)
+        ids = (token for token, _ in self._tokens(whole[start:end]))
+        return self.tokenizer.decode([token for token in ids if token not in self.ends], skip_special_tokens=True)
 
     def _prompts(self, examples: Sequence[Example]) -> tuple[list[Features], list[bool]]:
         """A prompt that is too long loses its beginning, since its end asks for the answer."""

@@ -11,7 +11,6 @@ from peft_kernels.training.batching import Features
 from peft_kernels.training.codecs.base import Answer, Codec
 from peft_kernels.training.codecs.tokenising import beginning
 from peft_kernels.training.examples import Example
-from peft_kernels.training.spec import Spec
 
 
 class Texts(Codec):
@@ -108,9 +107,10 @@ def generation_config(codec: Any, model: Any, **options: Any) -> Any:
     )  # fmt: skip
 
 
-def room_to_write(spec: Spec, tokenizer: Any, examples: Sequence[Example]) -> int:
+def room_to_write(codec: Codec, examples: Sequence[Example]) -> int:
     """For the longest label and a little more. A decoder leaves at least a quarter of its length to the text."""
-    labels = {one.label for one in examples if one.label is not None}
+    spec, tokenizer = codec.spec, codec.tokenizer
+    labels = {codec.reference(one) for one in examples if one.label is not None}
     longest = sorted(labels, key=lambda text: (len(text), text))[-100:]
     lengths = (len(tokenizer(beginning(tokenizer, text, spec.max_length), verbose=False).input_ids) for text in longest)
     needed = max(lengths) * 5 // 4 + 4 if longest else 64
