@@ -235,7 +235,7 @@ class Trace(TorchDispatchMode):
 
 
 def traced(step, prepare, lengths):
-    rows = [([5] * n, [5] * n if step.generates else 0) for n in lengths]
+    rows = [([5 + i] * n, [5] * n if step.generates else 0) for i, n in enumerate(lengths)]  # none begin alike
     [inputs], trace = gpu_cases.batches(rows, 1, dry_run.CPU), Trace()
 
     def new_packing(*args, own=packing.Packing.__init__):
