@@ -214,6 +214,7 @@ def test_attention_opcheck(target, gated):
         t["position_bias"],
         None,
         None,
+        None,
         rng.draw_seed(target.device),
     )
     torch.library.opcheck(

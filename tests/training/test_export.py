@@ -367,7 +367,7 @@ def test_a_moved_base_is_named_without_its_full_path(train, export):
     os.renames("base", "models/moved")
     assert "with --model" in export("peft", status=2)
     export("peft", f"--model {os.path.abspath('models/moved')}")
-    assert json.loads(Path("peft/adapter_config.json").read_text())["base_model_name_or_path"] == "models/moved"
+    assert json.loads(Path("peft/adapter_config.json").read_text())["base_model_name_or_path"] == "./models/moved"
     assert_no_paths("peft")
 
 
