@@ -23,9 +23,9 @@ def stretch(
     Sk: tl.tensor,
 ) -> Rules:  # fmt: skip
     """For those keys that `holder` holds, among the first `end` of a sequence with `length` keys."""
-    (start, held), place = bounds(p_cu_k, holder, Sk), rules.place
+    start, held = bounds(p_cu_k, holder, Sk)
     count = tl.minimum(tl.maximum(end - tl.load(p_shared + holder), 0), held)
-    own = Place(place.batch, place.q_start, place.q_len, start, count)
+    own = Place(rules.place.batch, rules.place.q_start, rules.place.q_len, start, count)
     later = length - end
     return Rules(own, rules.mask, rules.bias, rules.behind - later, rules.ahead + later, rules.scale, rules.softcap)
 
