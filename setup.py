@@ -28,6 +28,8 @@ INSTRUCTION_SETS = {"portable": ""}
 if platform.machine().lower() in ("x86_64", "amd64"):
     INSTRUCTION_SETS["avx2"] = "-mavx2 -mfma -mf16c"
     INSTRUCTION_SETS["avx512"] = "-mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c"
+elif platform.machine().lower() in ("aarch64", "arm64"):
+    INSTRUCTION_SETS["neon"] = "-DPK_NEON"
 
 
 def compiles(compiler: list[str], *flags: str) -> bool:

@@ -3,70 +3,19 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <cstdlib>
+#include <cmath>
 #include <string>
-#include <string_view>
 #include <vector>
 
+#include "instruction_sets.h"
+#include "product_call.h"
 #include "reader.h"
 
 namespace pk {
 
-namespace portable {
-extern const Kernels kernels;
-}
-#if defined(__x86_64__)
-namespace avx2 {
-extern const Kernels kernels;
-}
-namespace avx512 {
-extern const Kernels kernels;
-}
-#endif
-
 namespace {
 
-// Those that this processor can run, fastest first.
-const std::vector<const Kernels*>& supported() {
-  static const auto found = [] {
-    std::vector<const Kernels*> sets;
-#if defined(__x86_64__)
-    const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // F16C came earlier
-    if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
-      sets.push_back(&avx512::kernels);
-    if (has_avx2) sets.push_back(&avx2::kernels);
-#endif
-    sets.push_back(&portable::kernels);
-    return sets;
-  }();
-  return found;
-}
-
-bool multiplies_pairs() {
-#if defined(__x86_64__)
-  return __builtin_cpu_supports("avx512bf16");
-#else
-  return false;
-#endif
-}
-
-const Kernels& kernels_for(const std::string& name) {
-  for (const Kernels* kernels : supported())
-    if (name == kernels->name) return *kernels;
-  throw py::value_error("this processor cannot run the instruction set '" + name + "'");
-}
-
-std::string instruction_set(const char* variable) {
-  const char* name = std::getenv(variable);
-  if (!name || !*name) return supported()[0]->name;
-  std::string names;
-  for (const Kernels* kernels : supported()) {
-    if (std::string_view(name) == kernels->name) return name;
-    names += (names.empty() ? "" : ", ") + std::string(kernels->name);
-  }
-  throw py::value_error(std::string(variable) + " is '" + name + "'; this machine has " + names);
-}
+using Set = const InstructionSet&;
 
 // A compiled graph has not checked them, and the kernels would follow them out of bounds.
 void check_offsets(const char* name, const int32_t* offsets, Index sequences, Index total) {
@@ -90,7 +39,7 @@ void check_shared(const Attention& a) {
   }
 }
 
-Attention attention_from(Reader& r, const py::tuple& items, bool forward) {
+Attention attention_from(Reader& r, Set set, const py::tuple& items, bool forward) {
   Attention a;
   r.read(items, input(a.q, a.H, a.Sq, a.D), input(a.k, a.Hkv, a.Sk, a.D), a.v, input(a.prefix_k, a.L, a.D), a.prefix_v,
          a.mask, a.bias, a.cu_q, a.cu_k, a.shared, a.sequences, a.behind, a.ahead, a.scale, a.softcap, a.dropout,
@@ -98,13 +47,21 @@ Attention attention_from(Reader& r, const py::tuple& items, bool forward) {
   check_offsets("cu_seqlens", a.cu_q, a.sequences, a.Sq);
   check_offsets("cu_seqlens_k", a.cu_k, a.sequences, a.Sk);
   check_shared(a);
+  a.in_pairs = set.bfloat16 && a.q.dtype == DType::bfloat16 && std::fabs(a.scale) > 0x1p-20f;  // it divides by that
   return a;
 }
 
-LowRank low_rank_from(Reader& r, const py::tuple& items, bool forward) {
+// Float32 adapters keep their precision.
+bool takes_pairs(Set set, const Tensor& x, const Tensor& down, Index rank) {
+  constexpr Index LEAST_RANK = 1;
+  return set.bfloat16 && x.dtype == DType::bfloat16 && down.dtype == x.dtype && rank >= LEAST_RANK;
+}
+
+LowRank low_rank_from(Reader& r, Set set, const py::tuple& items, bool forward) {
   LowRank a;
   r.read(items, input(a.x, a.rows, a.in), a.down, input(a.up, a.out, a.rank),
          output_if(forward, a.hidden, a.hidden_width), output_if(forward, a.preact), a.scale, a.activation, a.dropout);
+  a.in_pairs = takes_pairs(set, a.x, a.down, a.rank);
   return a;
 }
 
@@ -164,7 +121,7 @@ Gathered gathered_from(Reader& r, const py::tuple& items) {
 // `read_own(items, projection)` reads the fields that belong to one kernel. The projections' columns lie side by side
 // in `hidden`.
 template <class ReadOwn>
-void read_projections(Reader& r, const py::list& all, Tensor hidden, Lora& a, ReadOwn read_own) {
+void read_projections(Reader& r, Set set, const py::list& all, Tensor hidden, Lora& a, ReadOwn read_own) {
   if (Index(all.size()) > MAX_PROJECTIONS) throw py::value_error("too many projections");
   for (size_t i = 0; i < all.size(); ++i) {
     Projection& p = a.projections[i];
@@ -174,14 +131,15 @@ void read_projections(Reader& r, const py::list& all, Tensor hidden, Lora& a, Re
     p.hidden = hidden;
     if (hidden.data) hidden.data += p.hidden_width * bytes_of(hidden.dtype);
   }
+  a.in_pairs = takes_pairs(set, a.x, a.projections[0].down, a.projections[0].rank);
 }
 
 // Defines a kernel's function, whose `body` takes a reader, the instruction set's kernels, and the arguments.
 template <class... Arguments>
-void define(py::module_& m, const char* name, void (*body)(Reader&, const Kernels&, Arguments...)) {
+void define(py::module_& m, const char* name, void (*body)(Reader&, Set, Arguments...)) {
   m.def(name, [body](const std::string& isa, int threads, Arguments... arguments) {
     Reader reader(threads);
-    body(reader, kernels_for(isa), arguments...);
+    body(reader, set_named(isa), arguments...);
   });
 }
 
@@ -191,40 +149,39 @@ void define(py::module_& m, const char* name, void (*body)(Reader&, const Kernel
 PYBIND11_MODULE(_C, m) {
   using namespace pk;
   using Items = const py::tuple&;
-  using Set = const Kernels&;
   load_torch();
   m.def("instruction_sets", [] {
-    std::vector<std::string> names;
-    for (const Kernels* kernels : supported()) names.emplace_back(kernels->name);
-    return names;
+    py::dict sets;
+    for (Set set : supported()) sets[set.name.c_str()] = py::make_tuple(set.int16, set.is_variant);
+    return sets;
   });
   m.def("instruction_set", instruction_set);
   m.def("layout", Reader::layout);
   const auto def = [&](const char* name, auto body) { define(m, name, +body); };
   def("attention_forward",
-      [](Reader& r, Set set, Items call) { r.run(set.attention_forward, attention_from(r, call, true)); });
+      [](Reader& r, Set set, Items call) { r.run(set.attention_forward, attention_from(r, set, call, true)); });
   def("attention_backward", [](Reader& r, Set set, Items call, Items grads) {
     AttentionGrads g;
     r.read(grads, g.d_out, g.d_gate, output(g.d_q), output(g.d_k), output(g.d_v), output(g.d_prefix_k),
            output(g.d_prefix_v), output(g.d_bias), g.partial);
-    r.run(set.attention_backward, attention_from(r, call, false), g);
+    r.run(set.attention_backward, attention_from(r, set, call, false), g);
   });
   def("low_rank_forward", [](Reader& r, Set set, Items call, Items rest) {
     LowRankOutput o;
     r.read(rest, o.down_bias, o.up_bias, o.residual, output(o.out));
-    r.run(set.low_rank_forward, low_rank_from(r, call, true), o);
+    r.run(set.low_rank_forward, low_rank_from(r, set, call, true), o);
   });
   def("low_rank_backward", [](Reader& r, Set set, Items call, Items grads) {
     LowRankGrads g;
     r.read(grads, g.d_out, g.adds_x, output(g.d_x), output(g.d_down), output(g.d_up), output(g.d_down_bias),
            output(g.d_up_bias));
-    r.run(set.low_rank_backward, low_rank_from(r, call, false), g);
+    r.run(set.low_rank_backward, low_rank_from(r, set, call, false), g);
   });
   def("lora_forward", [](Reader& r, Set set, Items call, const py::list& projections) {
     Lora a{};
     Tensor hidden;
     r.read(call, input(a.x, a.rows, a.in), output(hidden));
-    read_projections(r, projections, hidden, a,
+    read_projections(r, set, projections, hidden, a,
                      [&](Items own, Projection& p) { r.read(own, output(p.y), p.bias, p.base); });
     r.run(set.lora_forward, a);
   });
@@ -232,7 +189,7 @@ PYBIND11_MODULE(_C, m) {
     Lora a{};
     Tensor hidden;
     r.read(call, input(a.x, a.rows, a.in), hidden, output(a.d_x), a.addend);
-    read_projections(r, projections, hidden, a, [&](Items own, Projection& p) {
+    read_projections(r, set, projections, hidden, a, [&](Items own, Projection& p) {
       r.read(own, p.d_y, output(p.d_bias), output(p.d_down), output(p.d_up));
     });
     r.run(set.lora_backward, a);
@@ -307,18 +264,6 @@ PYBIND11_MODULE(_C, m) {
     r.read(grad, g.thin, g.wide, output(g.grad, g.width), g.drops);
     r.run(set.gathered_weight_grad, gathered_from(r, call), g);
   });
-  def("product", [](Reader& r, Set set, Items call) {
-    LayerProduct p;
-    Index depth, rows, cols;
-    bool transposes;
-    r.read(call, input(p.a, p.M, p.K), Turnable{p.weight, depth, p.N, p.turned}, transposes, p.bias,
-           output(p.c, rows, cols), p.adds);
-    p.in_pairs = multiplies_pairs();
-    if (transposes) std::swap(depth, p.N), p.turned = !p.turned;
-    if (depth != p.K || rows != p.M || cols != p.N) {
-      const py::str message("a matmul of [{}, {}] and [{}, {}] does not give [{}, {}]");
-      throw py::value_error(std::string(message.format(p.M, p.K, depth, p.N, rows, cols)));
-    }
-    r.run(set.product, p);
-  });
+  def("product", [](Reader& r, Set set, Items call) { r.run(set.product, product_from(r, set, call)); });
+  m.def("product_counts", [] { return product_counts; });
 }

@@ -15,7 +15,7 @@ namespace pk {
 // Never released, since they would outlive the interpreter.
 inline struct {
   PyObject *data_ptr, *dtype, *shape, *stride, *is_cpu, *contiguous, *is_contiguous;  // interned names
-  PyObject *dtypes[4], *int32, *int64;                                                // the first in DType's order
+  PyObject *dtypes[4], *int32, *int64, *uint8;                                        // the first in DType's order
 } torch;
 
 inline void load_torch() {
@@ -27,7 +27,8 @@ inline void load_torch() {
            name("shape"),         name("stride"),
            name("is_cpu"),        name("contiguous"),
            name("is_contiguous"), {dtype("float32"), dtype("bfloat16"), dtype("float16"), dtype("bool")},
-           dtype("int32"),        dtype("int64")};
+           dtype("int32"),        dtype("int64"),
+           dtype("uint8")};
 }
 
 inline Index bytes_of(DType dtype) { return dtype == DType::float32 ? 4 : dtype == DType::boolean ? 1 : 2; }
@@ -183,7 +184,7 @@ class Reader {
     matrix.tensor = describe(item, layout, false);
   }
 
-  // A tensor that the kernel takes as one dense array: of floats, of int64, or else of int32.
+  // A tensor that the kernel takes as one dense array: of floats, of int64, of bytes, or else of int32.
   template <class T>
   void take(py::handle item, T*& field) {
     using Element = std::remove_const_t<T>;
@@ -192,6 +193,7 @@ class Reader {
     if (is_known(item)) return void(field = reinterpret_cast<T*>(address(tensor_in(item))));
     PyObject* const dtype = std::is_same_v<Element, float>     ? torch.dtypes[0]
                             : std::is_same_v<Element, int64_t> ? torch.int64
+                            : std::is_same_v<Element, uint8_t> ? torch.uint8
                                                                : torch.int32;
     if (!is_on_cpu(item) || get(item, torch.dtype).ptr() != dtype || ask(item, torch.is_contiguous).ptr() != Py_True)
       refuse(item, "read");
@@ -205,6 +207,7 @@ class Reader {
     field = dropout_of(seed, rate);
   }
 
+  void take(py::handle item, DType& field) { field = DType(item.cast<int>()); }
   void take(py::handle item, Activation& field) { field = Activation(item.cast<int>()); }
 
   template <class T>

@@ -7,7 +7,14 @@ namespace pk {
 
 using Index = int64_t;
 
+#if __has_include(<avxvnniintrin.h>)
+constexpr bool HAS_AVX_VNNI = true;  // whether the compiler knows those instructions
+#else
+constexpr bool HAS_AVX_VNNI = false;
+#endif
+
 enum class DType { float32, bfloat16, float16, boolean };
+enum class Multiplier { float32, bfloat16, int16 };
 enum class Activation { none, relu, gelu, silu, gelu_tanh };
 
 // Up to four axes, the last one dense. Strides count elements, and are 0 on an axis that broadcasts.
@@ -36,6 +43,7 @@ struct Attention {
   Index chunks, splits;
   Tensor out;
   float *lse, *gate;  // [B, H, Sq]; lse is in base 2, and +inf where a query sees nothing
+  bool in_pairs;      // whether AVX-512's bfloat16 instructions may be used, here as below
 };
 
 struct AttentionGrads {
@@ -53,6 +61,7 @@ struct LowRank {
   float scale;
   Activation activation;
   Dropout dropout;
+  bool in_pairs;
 };
 
 struct LowRankOutput {
@@ -82,6 +91,7 @@ struct Lora {
   Tensor addend;  // joins d_x, and may be d_x itself
   Index rows, in;
   Projection projections[MAX_PROJECTIONS];
+  bool in_pairs;
 };
 
 struct HyperGrid {
@@ -161,12 +171,26 @@ struct LossOutput {
   float *losses, *lse;
 };
 
+// A weight of bitsandbytes, in NF4 or FP4. Element n is values[code n] times the scale of block n >> shift.
+// Under double quantisation, that of block b is scale_values[scale_codes[b]] * scales[b >> scale_shift] + offset.
+struct FourBit {
+  const uint8_t *codes, *scale_codes;  // null for a dense weight, and without double quantisation
+  const float *values, *scales, *scale_values;
+  float offset;
+  Index shift, scale_shift;
+};
+
+constexpr Index DEEPEST_PANEL = 3072;  // floats or pairs in a column of a panel that stays in the second-level cache
+constexpr Index DECODING = 16;         // up to these rows, turning the weight costs more than a product in floats
+
 // c [M, N] = a [M, K] times the weight, which is [K, N], or [N, K] if turned; plus the bias, if any.
 struct LayerProduct {
   Tensor a, weight, bias, c;
   Index M, K, N;
   bool turned, adds;  // to what c holds
-  bool in_pairs;      // whether the processor has AVX-512's bfloat16 instructions
+  FourBit four_bit;   // with it, `weight` has only a dtype and a row's length
+  Multiplier multiplier;
+  bool vnni;
 };
 
 // One adapter's rows in a bank. A threshold of 0 drops nothing.
@@ -201,7 +225,6 @@ struct GatheredGrad {
 
 // The same sources are compiled once for each instruction set.
 struct Kernels {
-  const char* name;
   void (*attention_forward)(const Attention&, int threads);
   void (*attention_backward)(const Attention&, const AttentionGrads&, int threads);
   void (*low_rank_forward)(const LowRank&, const LowRankOutput&, int threads);

@@ -22,9 +22,10 @@ class Backward : AttentionTask {
         d_q_memory_(BQ * stride),
         d_s_memory_(BQ * s.stride),
         slope_(BK),
-        k_t_(Panels::packed(k_t_memory_, a.D)),
-        v_t_(Panels::packed(v_t_memory_, a.D)),
-        k_(Panels::packed(k_memory_, columns)),
+        paired_(pairs ? BQ * Dw : 0),
+        k_t_(Right::packed(k_t_memory_, a.D, pairs)),
+        v_t_(Right::packed(v_t_memory_, a.D, pairs)),
+        k_(Right::packed(k_memory_, columns, pairs)),
         d_k_{d_k_memory_, stride},
         d_v_{d_v_memory_, stride},
         d_out_{d_out_memory_, stride},
@@ -104,23 +105,25 @@ class Backward : AttentionTask {
       delta_[i] = sum(products) / a.dropout.rescale + (g.d_gate ? g.d_gate[stat] * a.gate[stat] : 0);
     });
     fresh_ = true;
-    for_each_tile(true, [&](Tile tile) { differentiate(tile); });
-    for_each_tile(false, [&](Tile tile) { differentiate(tile); });
+    const Right right_q = as_right(q, rows, a.D, pairs, paired_, a.scale * LOG2E);
+    const Right right_d_out = as_right(d_out_, rows, a.D, pairs, paired_ + pairs * BQ / 2 * Dw, a.dropout.rescale);
+    auto each = [&](Tile tile) { differentiate(tile, right_q, right_d_out); };
+    for_each_tile(true, each), for_each_tile(false, each);
     if (!g.d_q.data) return;
     if (fresh_) fill_zero(d_q_, rows, Dw);
     for_each_row(g.d_q, [&](Index i, auto type, char* row) { store_row(type, d_q_.row(i), a.D, row, a.scale); });
   }
 
-  void differentiate(Tile tile) {
+  void differentiate(Tile tile, Right right_q, Right right_d_out) {
     const Index n = tile.count;
     const bool want_k = (tile.on_prefix ? g.d_prefix_k : g.d_k).data;
     const bool want_v = (tile.on_prefix ? g.d_prefix_v : g.d_v).data;
     const bool want_bias = !tile.on_prefix && g.d_bias.data, want_scores = want_k || want_bias || g.d_q.data;
     if (!want_scores && !want_v) return;
 
-    multiply_by_tile(q, tile, keys_of(tile), k_t_, s);
+    multiply_by_tile(q, a.scale * LOG2E, tile, keys_of(tile), k_t_, s);
     if (want_scores)
-      multiply_by_tile(d_out_, tile, values_of(tile), v_t_, d_s_);
+      multiply_by_tile(d_out_, a.dropout.rescale, tile, values_of(tile), v_t_, d_s_);
     else
       fill_zero(d_s_, rows, n);
     const bool alone = a.L + k_len <= FEW_KEYS && (a.L == 0 || k_len == 0);
@@ -138,8 +141,8 @@ class Backward : AttentionTask {
     }
 
     const Matrix d_k = d_k_.from(tile.column), d_v = d_v_.from(tile.column);
-    if (want_v) multiply(n, a.D, rows, transposed(s), d_out_, d_v, {d_v}, &ahead);
-    if (want_k) multiply(n, a.D, rows, transposed(d_s_), q, d_k, {d_k}, &ahead);
+    if (want_v) multiply(n, a.D, rows, transposed(s), right_d_out, d_v, {d_v}, &ahead);
+    if (want_k) multiply(n, a.D, rows, transposed(d_s_), right_q, d_k, {d_k}, &ahead);
     if (g.d_q.data) multiply(rows, a.D, n, d_s_, k_.from(tile.column, 0), d_q_, {fresh_ ? Matrix{} : d_q_}, &ahead);
     fresh_ = false;
   }
@@ -179,9 +182,10 @@ class Backward : AttentionTask {
   }
 
   const AttentionGrads& g;
-  Buffer k_t_memory_, v_t_memory_, k_memory_, d_k_memory_, d_v_memory_, d_out_memory_, d_q_memory_, d_s_memory_, slope_;
-  const Panels k_t_, v_t_;    // [D, columns]
-  const Panels k_;            // [columns, D]
+  Buffer k_t_memory_, v_t_memory_, k_memory_, d_k_memory_, d_v_memory_, d_out_memory_, d_q_memory_, d_s_memory_, slope_,
+      paired_;
+  const Right k_t_, v_t_;     // [D, columns]
+  const Right k_;             // [columns, D]
   const Matrix d_k_, d_v_;    // [columns, D]
   const Matrix d_out_, d_q_;  // [rows, D]; d_out_ carries dropout's rescaling
   const Matrix d_s_;          // [rows, BK]

@@ -12,8 +12,8 @@ class Forward : AttentionTask {
         k_memory_(columns * a.D),
         v_memory_((decoding ? BK : columns) * Dw),
         acc_memory_(BQ * stride),
-        k_t_(Panels::packed(k_memory_, a.D)),
-        v_(Panels::packed(v_memory_, columns)),
+        k_t_(Right::packed(k_memory_, a.D, pairs)),
+        v_(Right::packed(v_memory_, columns, pairs)),
         acc_{acc_memory_, stride} {}
 
   void run(Index task) {
@@ -56,7 +56,7 @@ class Forward : AttentionTask {
   }
 
   void attend(Tile tile) {
-    multiply_by_tile(q, tile, keys_of(tile), k_t_, s);
+    multiply_by_tile(q, a.scale * LOG2E, tile, keys_of(tile), k_t_, s);
 
     // Each step is a loop of its own over the rows, so that one row's latency hides behind the next rows'.
     alignas(64) float decay[BQ];
@@ -72,8 +72,8 @@ class Forward : AttentionTask {
       if (!fresh_) load_row(Float32{}, (char*)acc_.row(i), Dw, acc_.row(i), decay[i]);
     }
 
-    const Panels values =
-        decoding ? as_floats(values_of(tile), tile.count, a.D, {v_memory_, Dw}) : v_.from(tile.column, 0);
+    const Right values =
+        decoding ? Right{as_floats(values_of(tile), tile.count, a.D, {v_memory_, Dw}), false} : v_.from(tile.column, 0);
     multiply(rows, a.D, tile.count, s, values, acc_, {fresh_ ? Matrix{} : acc_}, &ahead);
     fresh_ = false;
   }
@@ -103,8 +103,8 @@ class Forward : AttentionTask {
   }
 
   Buffer k_memory_, v_memory_, acc_memory_;
-  const Panels k_t_;   // [D, columns]
-  const Panels v_;     // [columns, D]
+  const Right k_t_;    // [D, columns]
+  const Right v_;      // [columns, D]
   const Matrix acc_;   // [rows, D]
   bool fresh_ = true;  // acc_ holds nothing yet
   float max_[BQ], sum_[BQ];

@@ -4,7 +4,7 @@
 
 #include "dropout.h"
 #include "functions.h"
-#include "gemm.h"
+#include "pairs.h"
 #include "tasks.h"
 
 namespace pk::PK_ISA {
@@ -66,6 +66,7 @@ class AttentionTask {
         columns(Lw + round_up(longest_keys(a), W)),
         stride(a.D <= 64 ? Dw : spread_stride(Dw)),
         decoding(!a.shared && a.Sq * group <= FEW_ROWS * (a.cu_q ? a.sequences : 1)),
+        pairs(HAS_PAIRS && a.in_pairs && !decoding),
         q_memory_(BQ * stride),
         s_memory_(BQ * spread_stride(BK)),
         column_keys_(a.dropout.on ? group * columns : 0),
@@ -170,9 +171,10 @@ class AttentionTask {
   bool prefix_is_new() const { return sequence == chunk || a.prefix_k.batch || a.prefix_v.batch; }
 
   // to = from times the transpose of a tile's keys or values, which are `packed` unless decoding.
-  void multiply_by_tile(Matrix from, Tile tile, Rows unpacked, Panels packed, Matrix to) {
+  // `from` was loaded with the `factor`.
+  void multiply_by_tile(Matrix from, float factor, Tile tile, Rows unpacked, Right packed, Matrix to) {
     if (decoding) return multiply_unpacked(rows, tile.count, a.D, from, unpacked, to);
-    multiply(rows, tile.count, a.D, from, packed.from(0, tile.column), to, {}, &ahead);
+    multiply(rows, tile.count, a.D, from, packed.from(0, tile.column), to, {}, &ahead, factor);
   }
 
   // Turns row i of `s` into base-2 scores, -inf where hidden. `slope` gets the soft cap's, if wanted.
@@ -194,8 +196,9 @@ class AttentionTask {
 
   const Attention& a;
   const Index BK, group, Dw, Lw, columns, stride;
-  const bool decoding;                      // so few queries that keys and values are read where they lie
-  Index chunk = 0, kv_head = 0, split = 0;  // the task
+  const bool decoding;  // so few queries that keys and values are read where they lie
+  const bool pairs;
+  Index chunk = 0, kv_head = 0, split = 0;                                        // the task
   Index sequence = 0, batch = 0, q_start = 0, q_len = 0, k_start = 0, k_len = 0;  // its current sequence
   Index rows = 0;                                                                 // the current block
   Query queries[BQ] = {};

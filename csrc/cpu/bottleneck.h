@@ -1,7 +1,7 @@
 // What the kernels with a rank-r middle share: packed weights, blocks of rows, and gradients summed by slot.
 #pragma once
 
-#include "gemm.h"
+#include "pairs.h"
 #include "tasks.h"
 
 namespace pk::PK_ISA {
@@ -30,9 +30,9 @@ class Scratch {
 // A weight [rows, cols], or its transpose, as the right operand of a product.
 class Weight {
  public:
-  Weight(const Tensor& weight, Index rows, Index cols, bool transposed, bool needed, int threads)
+  Weight(const Tensor& weight, Index rows, Index cols, bool transposed, bool needed, bool pairs, int threads)
       : memory_(needed ? (transposed ? cols * round_up(rows, W) : rows * round_up(cols, W)) : 0),
-        panels_(Panels::packed(memory_, transposed ? cols : rows)) {
+        panels_(Right::packed(memory_, transposed ? cols : rows, pairs)) {
     constexpr Index STRIPE = 64;
     parallel_for(rows * cols > 32768 ? threads : 1, needed ? cdiv(rows, STRIPE) : 0, [&](Index stripe) {
       const Index first = stripe * STRIPE, count = min(STRIPE, rows - first);
@@ -42,11 +42,11 @@ class Weight {
         pack(rows_of(weight).from(first), count, cols, panels_.from(first, 0));
     });
   }
-  operator Panels() const { return panels_; }
+  operator Right() const { return panels_; }
 
  private:
   Buffer memory_;
-  Panels panels_;
+  Right panels_;
 };
 
 inline void add_rows(Matrix from, Index rows, Index cols, float* total) {
@@ -67,12 +67,13 @@ class Partial {
       : grad_(grad), slots_(slots), rows_(rows), cols_(cols), memory_(slots * rows, cols, grad.data) {}
 
   // Adds narrow^T wide, over a block of `count` rows. `turned` is room for that transpose at a large rank:
-  // down its columns, a wide operand would cost a cache line a step.
-  void add_product(Index slot, bool first, Index count, Matrix narrow, Matrix wide, Matrix turned) const {
-    const bool turn = rows_ > SMALL_RANK;
+  // down its columns, a wide operand would cost a cache line a step. With room for `wide` in pairs, it is made in them.
+  void add_product(Index slot, bool first, Index count, Matrix narrow, Matrix wide, Matrix turned,
+                   float* paired) const {
+    const bool turn = rows_ > SMALL_RANK && !paired;
     if (turn) pack_transposed(narrow.as_rows(), count, rows_, turned);
-    multiply(rows_, cols_, count, turn ? Left(turned) : transposed(narrow), wide, of(slot),
-             {first ? Matrix{} : of(slot)});
+    multiply(rows_, cols_, count, turn ? Left(turned) : transposed(narrow),
+             as_right(wide, count, cols_, paired, paired), of(slot), {first ? Matrix{} : of(slot)});
   }
 
   // Adds the sums of a block's columns, by way of one spare row.
@@ -111,11 +112,11 @@ class Partial {
 };
 
 // y = z up^T + bias + residual for a block of rows, from `up_t` if it is packed and else from `up`.
-inline void project_up(Index rows, Index cols, Index rank, Matrix z, Rows up, Panels up_t, float* bias, Rows residual,
+inline void project_up(Index rows, Index cols, Index rank, Matrix z, Rows up, Right up_t, float* bias, Rows residual,
                        Rows out, Matrix spare) {
   const bool direct = out.usable_in_place(cols);
   const Matrix y = direct ? Matrix{(float*)out.data, out.stride} : spare;
-  if (up_t.data) {
+  if (up_t.panels.data) {
     multiply(rows, cols, rank, z, up_t, y, {residual.data ? as_floats(residual, rows, cols, y) : Matrix{}, bias});
   } else {
     multiply_unpacked(rows, cols, rank, z, up, y);

@@ -15,6 +15,7 @@ struct Product {
   Matrix c;
   Addend addend;
   bool pairs = false;
+  float factor = 1;  // only with pairs
 
   PK_INLINE Product from(Index row, Index col) const {
     const Matrix added = addend.matrix.data ? addend.matrix.from(row, col) : Matrix{};
@@ -23,7 +24,8 @@ struct Product {
             b.from(0, col),
             c.from(row, col),
             {added, addend.bias ? addend.bias + col : nullptr},
-            pairs};
+            pairs,
+            factor};
   }
 };
 
@@ -33,12 +35,6 @@ PK_INLINE void multiply_add(Vec& sum, Vec a, Vec b) {
   if constexpr (PAIRS) asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 #endif
   if constexpr (!PAIRS) sum += a * b;
-}
-
-PK_INLINE Vec splat_bits(const float* from) {
-  uint32_t bits;
-  __builtin_memcpy(&bits, from, sizeof bits);
-  return (Vec)(Words{} + bits);
 }
 
 // Blocks of ROWS x VECTORS results, each kept in registers: `blocks` of them, going down or across.
@@ -77,6 +73,7 @@ void micro_kernel(const Product& p, Index blocks, bool across, Lookahead* ahead)
         for (int j = 0; j < VECTORS; ++j) visit(acc[i][j], at + i * stride + (vector + j) * W);
     };
     auto add = [](Vec& result, const float* from) { result += load(from); };
+    if (PAIRS && p.factor != 1) each(p.c.row(row), 0, [&](Vec& result, float*) { result *= p.factor; });
     if (p.addend.bias) each(p.addend.bias, 0, add);
     if (p.addend.matrix.data) each(p.addend.matrix.row(row), p.addend.matrix.stride, add);
     each(p.c.row(row), p.c.stride, [](Vec result, float* to) { store(to, result); });
@@ -90,7 +87,9 @@ PK_INLINE void run(const Product& p, Index rows, Index vectors, Index blocks, bo
   if constexpr (VECTORS > 1)
     if (vectors < VECTORS) return run<ROWS, VECTORS - 1>(p, rows, vectors, blocks, across, ahead);
   if constexpr (HAS_PAIRS)
-    if (p.pairs) return micro_kernel<ROWS, VECTORS, false, true>(p, blocks, across, ahead);
+    if (p.pairs)
+      return (p.a.step == 1 ? micro_kernel<ROWS, VECTORS, false, true>
+                            : micro_kernel<ROWS, VECTORS, true, true>)(p, blocks, across, ahead);
   (p.a.step == 1 ? micro_kernel<ROWS, VECTORS, false> : micro_kernel<ROWS, VECTORS, true>)(p, blocks, across, ahead);
 }
 
@@ -147,9 +146,15 @@ void multiply(Index M, Index N, Index K, Left a, Panels b, Matrix c, Addend adde
                   ahead);
 }
 
-void multiply_panel(Index M, Index N, Index K, bool pairs, Left a, Panels b, Matrix c, Addend addend,
+void multiply_panel(Index M, Index N, Index K, Left a, Panels b, Matrix c, Addend addend, Lookahead* ahead) {
+  multiply_down(M, cdiv(N, W), {K, a, b, c, addend}, ahead);
+}
+
+void multiply_pairs(Index M, Index N, Index K, Left a, Panels b, Matrix c, Addend addend, float factor,
                     Lookahead* ahead) {
-  multiply_down(M, cdiv(N, W), {K, a, b, c, addend, pairs}, ahead);
+  const Index vectors = cdiv(N, W);
+  const Product p{K, a, b, c, addend, true, factor};
+  K <= SHALLOW&& vectors > 2 * NV ? multiply_across(M, vectors, p, ahead) : multiply_down(M, vectors, p, ahead);
 }
 
 void multiply_unpacked(Index M, Index N, Index K, Matrix a, Rows b, Matrix c) {

@@ -128,8 +128,8 @@ void gate_tokens(const Product& p, int threads) {
           });
         });
         if (!packs) {
-          project_up(rows, width, p.K, left, rows_of(p.call.weight).from(n), weight, bias, {}, p.c.from(begin, n),
-                     sums);
+          project_up(rows, width, p.K, left, rows_of(p.call.weight).from(n), {weight, false}, bias, {},
+                     p.c.from(begin, n), sums);
           continue;
         }
         for (Index k = 0; k < p.K; k += DEPTH)  // in steps, since one long sum would gather more rounding

@@ -68,8 +68,8 @@ struct Forward {
   Forward(const Lora& a, Index index, int threads)
       : p(a.projections[index]),
         mask(a, index),
-        down_t(p.down, p.rank, a.in, true, a.rows > FEW_ROWS, threads),
-        up_t(p.up, p.out, p.rank, true, a.rows > FEW_ROWS, threads),
+        down_t(p.down, p.rank, a.in, true, a.rows > FEW_ROWS, a.in_pairs, threads),
+        up_t(p.up, p.out, p.rank, true, a.rows > FEW_ROWS, a.in_pairs, threads),
         bias(p.bias.data ? round_up(p.out, W) : 0) {
     if (bias) load_rows(rows_of(p.bias), 1, p.out, {bias, 0});
   }
@@ -86,8 +86,8 @@ struct Backward {
       : p(a.projections[index]),
         mask(a, index),
         through_hidden(p.d_y.data && (a.d_x.data || p.d_down.data)),
-        up(p.up, p.out, p.rank, false, through_hidden, threads),
-        down(p.down, p.rank, a.in, false, through_hidden && a.d_x.data, threads),
+        up(p.up, p.out, p.rank, false, through_hidden, a.in_pairs, threads),
+        down(p.down, p.rank, a.in, false, through_hidden && a.d_x.data, a.in_pairs, threads),
         d_down(p.d_down, slots, p.rank, a.in),
         d_up_t(p.d_up, slots, p.rank, p.out),
         d_bias(p.d_bias, slots, 1, p.out) {}
@@ -138,6 +138,7 @@ void lora_backward(const Lora& a, int threads) {
     const Scratch d_x_spare(size, a.in, !direct), wide(size, a.in, most.drops);
     const Scratch d_y_spare(size, most.out, most.converts), block_sum(1, most.out);
     const Scratch h(size, most.rank), d_h_memory(size, most.rank), turned(most.rank, size, most.rank > SMALL_RANK);
+    const Buffer paired(a.in_pairs ? size / 2 * round_up(max(a.in, most.out), W) : 0);
     const Matrix d_h = d_h_memory;
     const Index begin = slot * share, end = min(begin + share, a.rows);
     for (Index first = begin; first < end; first += size) {
@@ -157,12 +158,13 @@ void lora_backward(const Lora& a, int threads) {
         if (one.through_hidden) multiply(rows, p.rank, p.out, d_y, one.up, d_h);
         if (p.d_up.data) {
           load_rows(rows_of(p.hidden).from(first), rows, p.hidden_width, h);
-          one.d_up_t.add_product(slot, opens, rows, h, d_y, turned);
+          one.d_up_t.add_product(slot, opens, rows, h, d_y, turned, paired);
         }
         if (!one.through_hidden) continue;
 
         store_rows(d_h, rows, round_up(p.rank, W), d_h.as_rows(), p.dropout.rescale * p.scale);
-        if (p.d_down.data) one.d_down.add_product(slot, opens, rows, d_h, one.mask.kept(x, first, rows, wide), turned);
+        if (p.d_down.data)
+          one.d_down.add_product(slot, opens, rows, d_h, one.mask.kept(x, first, rows, wide), turned, paired);
         if (!target.data) continue;
         if (p.dropout.on) {
           multiply(rows, a.in, p.rank, d_h, one.down, wide);

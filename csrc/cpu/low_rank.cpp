@@ -52,7 +52,8 @@ class Middle {
 
 void low_rank_forward(const LowRank& a, const LowRankOutput& o, int threads) {
   const bool few = a.rows <= FEW_ROWS;
-  const Weight down_t(a.down, a.rank, a.in, true, !few, threads), up_t(a.up, a.out, a.rank, true, !few, threads);
+  const Weight down_t(a.down, a.rank, a.in, true, !few, a.in_pairs, threads),
+      up_t(a.up, a.out, a.rank, true, !few, a.in_pairs, threads);
   const Middle middle(a);
   const Buffer down_bias(o.down_bias.data ? round_up(a.rank, W) : 0), up_bias(o.up_bias.data ? round_up(a.out, W) : 0);
   if (down_bias) load_rows(rows_of(o.down_bias), 1, a.rank, {down_bias, 0});
@@ -87,8 +88,8 @@ void low_rank_forward(const LowRank& a, const LowRankOutput& o, int threads) {
 
 void low_rank_backward(const LowRank& a, const LowRankGrads& g, int threads) {
   const bool through_hidden = g.d_x.data || g.d_down.data || g.d_down_bias.data;
-  const Weight up(a.up, a.out, a.rank, false, through_hidden, threads);
-  const Weight down(a.down, a.rank, a.in, false, g.d_x.data, threads);
+  const Weight up(a.up, a.out, a.rank, false, through_hidden, a.in_pairs, threads);
+  const Weight down(a.down, a.rank, a.in, false, g.d_x.data, a.in_pairs, threads);
   const Middle middle(a);
   const Index share = cdiv(a.rows, min(threads, cdiv(a.rows, 48))), slots = cdiv(a.rows, share);
   const Index size = block_rows(a.rank, share);
@@ -100,6 +101,7 @@ void low_rank_backward(const LowRank& a, const LowRankGrads& g, int threads) {
     const Scratch x_spare(size, a.in, !direct), d_y_spare(size, a.out, !rows_of(g.d_out).usable_in_place(a.out));
     const Scratch h(size, a.hidden_width), d_z(size, a.rank), block_sum(1, max(a.rank, a.out));
     const Scratch turned(a.rank, size, a.rank > SMALL_RANK);
+    const Buffer paired(a.in_pairs ? size / 2 * round_up(max(a.in, a.out), W) : 0);
     const Index begin = slot * share, end = min(begin + share, a.rows);
     for (Index first = begin; first < end; first += size) {
       const Index rows = min(size, end - first);
@@ -108,14 +110,15 @@ void low_rank_backward(const LowRank& a, const LowRankGrads& g, int threads) {
       load_rows(rows_of(a.hidden).from(first), rows, a.hidden_width, h);
       if (g.d_up_bias.data) d_up_bias.add_column_sums(slot, opens, rows, d_y, block_sum);
       if (through_hidden) multiply(rows, a.rank, a.out, d_y, up, d_z);
-      if (g.d_up.data) d_up_t.add_product(slot, opens, rows, h, d_y, turned);
+      if (g.d_up.data) d_up_t.add_product(slot, opens, rows, h, d_y, turned, paired);
       if (!through_hidden) continue;
 
       if (a.preact.data) load_rows(rows_of(a.preact).from(first), rows, a.hidden_width, h);
       middle.differentiate(d_z, h, first, rows);
       if (g.d_down_bias.data) d_down_bias.add_column_sums(slot, opens, rows, d_z, block_sum);
       if (g.d_down.data)
-        d_down.add_product(slot, opens, rows, d_z, as_floats(rows_of(a.x).from(first), rows, a.in, x_spare), turned);
+        d_down.add_product(slot, opens, rows, d_z, as_floats(rows_of(a.x).from(first), rows, a.in, x_spare), turned,
+                           paired);
       if (g.d_x.data) {
         const Rows target = rows_of(g.d_x).from(first);
         const Matrix d_x = direct ? Matrix{(float*)target.data, target.stride} : x_spare;

@@ -3,19 +3,20 @@
 #pragma once
 
 #include "bottleneck.h"
+#include "layer_weight.h"
 
 namespace pk::PK_ISA {
 
 class PanelProduct {
  public:
   static constexpr Index WIDTH = NV * W;
-  static constexpr Index DEEPEST = 3072;  // elements of a panel's column
-  static constexpr Index CHAIN = 128;     // terms of one running sum; in float32 a longer one rounds more than MKL's
-  static constexpr Index RUN = 24;        // rows that a thread takes at a time
+  static constexpr Index CHAIN = 128;  // terms of one running sum; in float32 a longer one rounds more than MKL's
+  static constexpr Index RUN = 24;     // rows that a thread takes at a time
   static constexpr Index BAND_BYTES = 6 << 20;  // of the rows that pass every panel before the next ones do
 
   PanelProduct(const LayerProduct& p, bool pairs)
       : p_(p),
+        weight_(p),
         pairs_(pairs),
         depth_(pairs ? p.K / 2 : p.K),
         height_(round_up(cdiv(p.M, cdiv(p.M * depth_ * 4, BAND_BYTES)), RUN)),
@@ -44,18 +45,32 @@ class PanelProduct {
   Index rows_in(Index task) const { return min(height_, p_.M - task / panels_ * height_); }
   Index columns_in(Index task) const { return min(WIDTH, p_.N - task % panels_ * WIDTH); }
 
-  Rows weight_of(Index task) const {
-    const Index n = task % panels_ * WIDTH;
-    return p_.turned ? rows_of(p_.weight).from(n) : rows_of(p_.weight).from(0, n);
-  }
-
   // Two neighbours in a row of bfloat16 values as one element.
   Rows elements(Rows m) const { return pairs_ ? Rows{m.data, DType::float32, m.stride / 2} : m; }
 
-  void pack_panel(Rows from, Index width, Panels to) const {
-    if (p_.turned) return pack_transposed(elements(from), width, depth_, to);
-    if (!pairs_) return pack(from, depth_, width, to);
-    for (Index k = 0; k < depth_; ++k)
+  // A 4-bit weight goes through the first-level cache, a piece at a time.
+  void pack_panel(Index n, Index width, Panels to) const {
+    constexpr Index PIECE = 4096;
+    alignas(64) float memory[PIECE];
+    const Index cols = p_.turned ? PIECE / W : WIDTH, step = weight_.is_dense() ? p_.K
+                                                             : p_.turned        ? cols
+                                                                                : PIECE / cols;
+    const Rows spare{(char*)memory, pairs_ ? DType::bfloat16 : DType::float32, cols};
+    for (Index j = 0; j < width; j += p_.turned ? W : WIDTH)
+      for (Index k = 0; k < p_.K; k += step) {
+        const Index depth = min(step, p_.K - k), count = min(W, width - j);
+        const Panels target = to.from(pairs_ ? k / 2 : k, j);
+        if (p_.turned)
+          pack_transposed(elements(weight_.tile(n + j, k, count, depth, spare)), count, pairs_ ? depth / 2 : depth,
+                          target);
+        else
+          pack_straight(weight_.tile(k, n, depth, width, spare), depth, width, target);
+      }
+  }
+
+  void pack_straight(Rows from, Index depth, Index width, Panels to) const {
+    if (!pairs_) return pack(from, depth, width, to);
+    for (Index k = 0; k < depth / 2; ++k)
       for (Index j = 0; j < width; j += W) {
         const Vec even = read(BFloat16{}, from.row(2 * k), j, width),
                   odd = read(BFloat16{}, from.row(2 * k + 1), j, width);
@@ -68,10 +83,11 @@ class PanelProduct {
                 width = columns_in(task);
     if (__atomic_load_n(taken(task), __ATOMIC_RELAXED) >= rows) return;
     const Panels panel{packed, WIDTH, W};
-    pack_panel(weight_of(task), width, panel);
+    pack_panel(n, width, panel);
     Lookahead ahead;
-    if (next < count_)
-      ahead.add(weight_of(next), p_.turned ? columns_in(next) : p_.K, p_.turned ? p_.K : columns_in(next));
+    if (const Index following = next % panels_ * WIDTH; next < count_)
+      p_.turned ? weight_.expect(ahead, following, 0, columns_in(next), p_.K)
+                : weight_.expect(ahead, 0, following, p_.K, columns_in(next));
     alignas(64) float results[RUN * WIDTH], bias[WIDTH];
     const Matrix sums{results, WIDTH};
     if (p_.bias.data) load_rows(rows_of(p_.bias).from(0, n), 1, width, {bias, 0});
@@ -80,9 +96,14 @@ class PanelProduct {
       const Rows a = elements(rows_of(p_.a).from(begin + first)), c = rows_of(p_.c).from(begin + first, n);
       for (Index i = 0; i < count; ++i)
         for (Index byte = 0; byte < width * element_size(c.dtype); byte += 64) __builtin_prefetch(c.row(i) + byte, 1);
-      for (Index k = 0, step = cdiv(depth_, cdiv(depth_, pairs_ ? 4 * CHAIN : CHAIN)); k < depth_; k += step)
-        multiply_panel(count, width, min(step, depth_ - k), pairs_, Matrix{(float*)a.data + k, a.stride},
-                       panel.from(k, 0), sums, k ? Addend{sums} : Addend{{}, p_.bias.data ? bias : nullptr}, &ahead);
+      for (Index k = 0, step = cdiv(depth_, cdiv(depth_, pairs_ ? 4 * CHAIN : CHAIN)); k < depth_; k += step) {
+        const Matrix left{(float*)a.data + k, a.stride};
+        const Addend addend = k ? Addend{sums} : Addend{{}, p_.bias.data ? bias : nullptr};
+        if (pairs_)
+          multiply_pairs(count, width, min(step, depth_ - k), left, panel.from(k, 0), sums, addend, 1, &ahead);
+        else
+          multiply_panel(count, width, min(step, depth_ - k), left, panel.from(k, 0), sums, addend, &ahead);
+      }
       with_type(c.dtype, [&, adds = p_.adds](auto type) {
         for (Index i = 0; i < count; ++i)
           for (Index j = 0; j < width; j += W) {
@@ -94,6 +115,7 @@ class PanelProduct {
   }
 
   const LayerProduct& p_;
+  const LayerWeight weight_;
   const bool pairs_;
   const Index depth_, height_, panels_, count_;
   const Buffer taken_;  // of each task's rows, on a cache line of its own
@@ -102,9 +124,8 @@ class PanelProduct {
 
 // False, with nothing done, where it does not apply.
 inline bool product_by_panels(const LayerProduct& p, int threads) {
-  const bool pairs = HAS_PAIRS && p.in_pairs && p.a.dtype == DType::bfloat16 && p.weight.dtype == p.a.dtype &&
-                     (p.K | p.a.row | p.weight.row) % 2 == 0;
-  if (W < 16 || !(pairs || p.a.dtype == DType::float32) || p.K > PanelProduct::DEEPEST * (pairs ? 2 : 1)) return false;
+  const bool pairs = p.multiplier == Multiplier::bfloat16;
+  if (W < 16 || !(pairs || (p.a.dtype == DType::float32 && p.K <= DEEPEST_PANEL))) return false;
   PanelProduct(p, pairs).run(threads);
   return true;
 }

@@ -13,6 +13,8 @@
 #endif
 #include <immintrin.h>
 #pragma GCC diagnostic pop
+#elif defined(PK_NEON)
+#include <arm_neon.h>
 #endif
 
 #include "api.h"
@@ -27,6 +29,12 @@ constexpr Index W = 16;
 constexpr Index W = 8;
 #else
 constexpr Index W = 4;
+#endif
+
+#if defined(__AVX512F__) || defined(PK_NEON)
+constexpr Index REGISTERS = 32;
+#else
+constexpr Index REGISTERS = 16;
 #endif
 
 typedef float Vec __attribute__((vector_size(W * 4)));
@@ -58,6 +66,13 @@ PK_INLINE Vec keep(Ints where, Vec x) { return (Vec)(where & (Ints)x); }
 PK_INLINE Vec load(const float* p) { return *(const UnalignedVec*)p; }
 PK_INLINE void store(float* p, Vec x) { *(UnalignedVec*)p = x; }
 
+// Of a place that holds something else than a float.
+PK_INLINE Vec splat_bits(const float* from) {
+  uint32_t bits;
+  __builtin_memcpy(&bits, from, sizeof bits);
+  return (Vec)(Words{} + bits);
+}
+
 PK_INLINE Ints lanes() {
   Ints index{};
   for (int i = 0; i < W; ++i) index[i] = i;
@@ -70,6 +85,8 @@ PK_INLINE uint32_t bits(Ints where) {
   return _mm512_movepi32_mask((__m512i)where);
 #elif defined(__AVX2__)
   return _mm256_movemask_ps((__m256)where);
+#elif defined(PK_NEON)
+  return vaddvq_s32((int32x4_t)(where & Ints{1, 2, 4, 8}));
 #else
   return (where[0] & 1) | (where[1] & 2) | (where[2] & 4) | (where[3] & 8);
 #endif
@@ -87,7 +104,11 @@ PK_INLINE float reduce(Vec x, Combine combine) {
   return combine(a, Four{a[1], a[0], a[3], a[2]})[0];
 }
 PK_INLINE float sum(Vec x) {
+#if defined(PK_NEON)
+  return vaddvq_f32((float32x4_t)x);
+#else
   return reduce(x, [](auto a, auto b) { return a + b; });
+#endif
 }
 PK_INLINE float largest(Vec x) {
   return reduce(x, [](auto a, auto b) { return a > b ? a : b; });
@@ -110,6 +131,13 @@ PK_INLINE void transpose(Vec (&r)[W]) {
     r[i] = _mm256_permute2f128_ps(u[i], u[i + 4], 0x20);
     r[i + 4] = _mm256_permute2f128_ps(u[i], u[i + 4], 0x31);
   }
+#elif defined(PK_NEON)
+  float64x2_t t[4];
+  for (int i = 0; i < 4; i += 2) {
+    t[i] = (float64x2_t)vtrn1q_f32((float32x4_t)r[i], (float32x4_t)r[i + 1]);
+    t[i + 1] = (float64x2_t)vtrn2q_f32((float32x4_t)r[i], (float32x4_t)r[i + 1]);
+  }
+  for (int i = 0; i < 2; ++i) r[i] = (Vec)vtrn1q_f64(t[i], t[i + 2]), r[i + 2] = (Vec)vtrn2q_f64(t[i], t[i + 2]);
 #else
   for (int round = 1; round < W; round *= 2) {  // log2(W) perfect shuffles are a transposition
     Vec t[W];
@@ -134,8 +162,19 @@ PK_INLINE Words widen(Halves h) {
   return (Words)_mm512_cvtepu16_epi32((__m256i)h);
 #elif defined(__AVX2__)
   return (Words)_mm256_cvtepu16_epi32((__m128i)h);
+#elif defined(PK_NEON)
+  return (Words)vmovl_u16((uint16x4_t)h);
 #else
   return __builtin_convertvector(h, Words);
+#endif
+}
+
+// Of values under 2^16.
+PK_INLINE Halves narrow(Words w) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return (Halves)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)w), _mm256_extracti128_si256((__m256i)w, 1));
+#else
+  return __builtin_convertvector(w, Halves);
 #endif
 }
 
@@ -151,7 +190,7 @@ struct BFloat16 {
   static PK_INLINE Vec decode(Raw x) { return (Vec)(widen(x) << 16); }
   static PK_INLINE Raw encode(Vec x) {
     const Words w = (Words)x, nearest_even = (w + 0x7FFF + ((w >> 16) & 1)) >> 16;
-    return __builtin_convertvector(x == x ? nearest_even : Words{} + 0x7FC0, Raw);
+    return narrow(x == x ? nearest_even : Words{} + 0x7FC0);
   }
 };
 
@@ -163,6 +202,9 @@ struct Float16 {
 #elif defined(__AVX2__)
   static PK_INLINE Vec decode(Raw x) { return _mm256_cvtph_ps((__m128i)x); }
   static PK_INLINE Raw encode(Vec x) { return (Raw)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+#elif defined(PK_NEON)
+  static PK_INLINE Vec decode(Raw x) { return (Vec)vcvt_f32_f16((float16x4_t)x); }
+  static PK_INLINE Raw encode(Vec x) { return (Raw)vcvt_f16_f32((float32x4_t)x); }
 #else
   static PK_INLINE Vec decode(Raw x) {
     const Words size = widen(x) & 0x7FFF, sign = (widen(x) & 0x8000) << 16;

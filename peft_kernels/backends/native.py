@@ -8,6 +8,7 @@ import functools
 import importlib
 from collections.abc import Sequence
 from types import ModuleType
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,10 +37,21 @@ def fault() -> str | None:
     return None
 
 
+class InstructionSet(NamedTuple):
+    int16: bool  # whether it has a matmul in integers
+    is_variant: bool  # of another, with the same kernels and other optional instructions
+
+
+@functools.cache
+def all_instruction_sets() -> dict[str, InstructionSet]:
+    """Those that this build and this processor both have, fastest first."""
+    return {name: InstructionSet(*fields) for name, fields in extension().instruction_sets().items()}
+
+
 @functools.cache
 def instruction_sets() -> tuple[str, ...]:
-    """Those that this build and this processor both have, fastest first."""
-    return tuple(extension().instruction_sets())
+    """Without the variants."""
+    return tuple(name for name, own in all_instruction_sets().items() if not own.is_variant)
 
 
 def instruction_set() -> str:

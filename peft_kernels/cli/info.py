@@ -36,7 +36,7 @@ def _tuned(device: torch.device) -> str:
 
 def _of_device(device: torch.device) -> Iterator[str]:
     if device.type == "cpu":
-        sets = "" if native.fault() else f"; kernels for {', '.join(native.instruction_sets())}"
+        sets = "" if native.fault() else f"; kernels for {', '.join(native.all_instruction_sets())}"
         yield f"cpu: {tuning.device_name(device)}, {torch.get_num_threads()} threads{sets}"
     else:
         found = torch.cuda.get_device_properties(device)

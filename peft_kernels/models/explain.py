@@ -11,6 +11,7 @@ from peft_kernels.models import forward, reports
 from peft_kernels.models.adapters.registry import adapted_models, base_modules, containers
 from peft_kernels.models.batch import plan, survey
 from peft_kernels.models.fused_layer import layer as fused_layer
+from peft_kernels.models.patch.state import STATE
 from peft_kernels.models.peft_compat import check_module, peft_layers, peft_models
 from peft_kernels.models.reports import Layer
 from peft_kernels.models.spec.model_spec import ModelSpec, find_specs
@@ -117,7 +118,9 @@ def explain(model: nn.Module) -> Explanation:
         if survey.STACKS.get(part)
     )
     of_padding = f"padding: {'; '.join(dict.fromkeys(padding)) or 'kept, since no layers were found'}"
-    summary = *_verdicts(layers), *fused_layer.summary(model), of_padding
+    on_cpu = (STATE.get(part) for part in known if any(parameter.is_cpu for parameter in part.parameters()))
+    matmuls = dict.fromkeys(str(state.matmuls) for state in on_cpu if state and state.matmuls)
+    summary = *_verdicts(layers), *fused_layer.summary(model), *matmuls, of_padding
     trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     counts = _count(model), trainable, head, adapter, base
     return Explanation(type(model).__name__, ", ".join(names) or None, tuple(layers), *counts, sum(calls, ()), summary)

@@ -18,7 +18,7 @@ from peft_kernels.backends.choice import requested_backend
 from peft_kernels.models.adapters import mixed_batch
 from peft_kernels.models.adapters.registry import base_modules
 from peft_kernels.models.batch import by_module, distinct_rows, plan, positions, sequences, sharing, survey, unpadding
-from peft_kernels.models.layers import attention, lm_head, trl_head
+from peft_kernels.models.layers import attention, linear, lm_head, trl_head
 from peft_kernels.models.layers.masks import TAKE_A_MASK
 from peft_kernels.models.layers.own_attention import OwnAttention
 from peft_kernels.models.patch import checkpointing, configs, context, hf_compat, torch_compat
@@ -61,6 +61,8 @@ def _plan_call(model: PreTrainedModel, args: Args, kwargs: Arguments, compiled: 
     context.update(
         ctx := current()._replace(unpadding=None, sources=None, head=None, scored=None, verified=False, snapshots={})
     )
+    if not compiled:
+        linear.fuse_for_precision(model)
     looks = sharing.looks(model, arguments)
     fallback = "the model is compiled" if compiled else plan.call_fallback(model, arguments, looks)
     fuses_loss = lm_head.wants_loss(model, arguments)
@@ -255,9 +257,9 @@ def patch_stacks(spec: ModelSpec) -> None:
 def _stub(model: PreTrainedModel, family: Family, head: Head | None, shares: bool = False) -> PreTrainedModel:
     memo, config, discovered = {}, model.config, isinstance(family, FoundFamily)
     if (matrix := model.get_output_embeddings()) is not None:  # with logits so large that a soft cap shows
-        linear = next((part for part in matrix.modules() if isinstance(part, probe.LINEARS)), None)
-        if not discovered or (linear is not None and not probe.has_own_code(linear)):
-            out, width = probe.shape_of(linear) if discovered else (config.vocab_size, config.hidden_size)
+        first = next((part for part in matrix.modules() if isinstance(part, probe.LINEARS)), None)
+        if not discovered or (first is not None and not probe.has_own_code(first)):
+            out, width = probe.shape_of(first) if discovered else (config.vocab_size, config.hidden_size)
             memo[id(matrix)] = probe.StubLinear(out, width, gain=16)
     stub, state = probe.stub_copy(model, memo), ModelState()
     STATE[stub], state.family = state, family

@@ -16,7 +16,7 @@ from peft_kernels.models.adapters.registry import base_modules
 from peft_kernels.models.batch.survey import STACKS
 from peft_kernels.models.domain import vocabulary
 from peft_kernels.models.fused_layer import layer as fused_layer
-from peft_kernels.models.layers import attention, blocks, linear, lora
+from peft_kernels.models.layers import attention, blocks, linear, lora, matmuls
 from peft_kernels.models.patch import checkpointing, configs, context, hf_compat, patch_set, torch_compat
 from peft_kernels.models.patch.context import TASK_IDS, ForwardContext
 from peft_kernels.models.patch.state import STACK, STATE, ModelState, Options, records
@@ -56,7 +56,8 @@ def _call(module: nn.Module, /, *args: object, **kwargs: object) -> object:
     # A pre-hook of the user's may change the masks and labels. A stack's and a prompt's need the plan.
     if STACKS.get(module) and not STACK.get(module) and "prompt" not in torch_compat.children(module):
         torch_compat.run_last(module, forward.plan_call)
-    return state.lock.read(partial(context.run, context.current(), call))
+    result, state.matmuls = matmuls.counted(partial(state.lock.read, partial(context.run, context.current(), call)))
+    return result
 
 
 def _generate(model: PreTrainedModel, /, *args: object, **kwargs: Any) -> object:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 
 import torch
 
-from peft_kernels.backends import native, tracing
+from peft_kernels.backends import native, processor, tracing
 from peft_kernels.backends.tracing import Tensors
 
 
@@ -18,7 +18,7 @@ def _triton_settings() -> Callable[[], Hashable | None]:
 def run(backend: str, key: Hashable, function: Callable[..., Tensors], tensors: Tensors) -> Tensors:
     """As `tracing.run`."""
     if backend == "cpu":
-        settings = native.instruction_set(), torch.get_num_threads()
+        settings = native.instruction_set(), torch.get_num_threads(), processor.rounds_float32()
         return tracing.run((key, settings, len(tensors)), function, tensors, False)
     if backend == "triton" and (own := _triton_settings()()) is not None:
         return tracing.run((key, own, len(tensors)), function, tensors, True)

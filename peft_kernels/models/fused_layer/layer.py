@@ -17,7 +17,6 @@ from peft_kernels.models.fused_layer.planning import Plan, Setting, plan_layer
 from peft_kernels.models.fused_layer.reading import Unfused
 from peft_kernels.models.layers.attention import NAMES, Heads, plan_for
 from peft_kernels.models.layers.blocks import is_ordinary
-from peft_kernels.models.layers.dequantise import is_repacked
 from peft_kernels.models.patch import hf_compat, patch_set, torch_compat
 from peft_kernels.models.patch.context import current
 from peft_kernels.models.patch.hf_compat import Arguments
@@ -37,7 +36,7 @@ from peft_kernels.ops.blocks.plan import BeforeAttention, Norm
 
 MOST_PLANS = 32  # of a layer
 FEW_ROWS = 256  # as a tuned route counts them
-DECODING = 64  # up to these rows, bitsandbytes multiplies without dequantising
+DECODING = 64  # up to these rows, bitsandbytes multiplies on a GPU without dequantising
 _NORMED = "peft_kernels_normed"  # on a layer's output, until the next layer takes it
 _NOT_PASSED_ON = CONSUMED | set(hf_compat.CACHE_NAMES)
 
@@ -85,11 +84,7 @@ def planned(layer: nn.Module, device: torch.device, dtype: torch.dtype, rows: in
     if torch.is_grad_enabled() or any(plan.seeds) or replays:
         if plan.before.trains_base or plan.after.trains_base or mixed is not None:
             return "a weight of the base model trains, or the rows have different adapters"
-    elif (
-        (four_bit := plan.before.quantised.values())
-        and not layer.training
-        and (rows <= DECODING or any(map(is_repacked, four_bit)))
-    ):
+    elif plan.before.quantised and not plan.before.unpacks and not layer.training and rows <= DECODING:
         return "bitsandbytes decodes with a kernel of its own"
     return plan
 

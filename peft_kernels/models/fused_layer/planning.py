@@ -15,7 +15,7 @@ from peft_kernels.models.fused_layer import parity
 from peft_kernels.models.fused_layer.parts import Parts, parts_of
 from peft_kernels.models.fused_layer.reading import Entry, Reader, Unfused, check_nothing_is_passed_over
 from peft_kernels.models.layers import blocks
-from peft_kernels.models.layers.dequantise import in_usual_layout
+from peft_kernels.models.layers.dequantise import four_bit_of, in_usual_layout
 from peft_kernels.models.patch import torch_compat
 from peft_kernels.models.patch.context import current
 from peft_kernels.models.patch.patch_set import Override
@@ -55,7 +55,7 @@ class Block:
     def __init__(self, plan: Any, reader: Reader, setting: Setting) -> None:
         self.plan, self.entries, self.mixed = _interned(plan), reader.entries, reader.mixed
         self.holders, self.names = [entry.holder for entry in self.entries], [entry.name for entry in self.entries]
-        self.quantised, tensors = reader.quantised, self.parameters()
+        self.quantised, self.unpacks, tensors = reader.quantised, setting.backend == "cpu", self.parameters()
         own = [(place, self.entries[place], tensor) for place, tensor in enumerate(tensors)]
         for place, entry, tensor in own:
             (self._check_4bit if place in self.quantised else _check)(entry, tensor, setting)
@@ -68,6 +68,8 @@ class Block:
         usual = state is not None and tuple(state.shape) == entry.shape and weight.device == setting.device
         if not (usual and layer.compute_type_is_set and layer.compute_dtype == dtype):
             raise Unfused(f"a 4-bit layer is not quantised yet, or does not compute in {dtype}")
+        if self.unpacks and four_bit_of(layer) is None:
+            raise Unfused("a 4-bit layer's codes or scales are sharded, or have an unknown form")
 
     def parameters(self) -> list[Any]:
         return list(map(dict.get, self.holders, self.names))
@@ -79,7 +81,8 @@ class Block:
             tensors[place] = tensors[place].to(dtype)
         for place, linear in self.quantised.items():
             weight, tensors[place] = tensors[place], None
-            quantised[place] = weight.quant_state.shape.numel(), functools.partial(_dequantised, linear)
+            size, source = (0, four_bit_of) if self.unpacks else (weight.quant_state.shape.numel(), _dequantised)
+            quantised[place] = size, functools.partial(source, linear)
         if not self.mixed:
             return Weights((*tensors, None), quantised)
         banks = adapter.kept((self, x.shape), functools.partial(self._banks, adapter, x))

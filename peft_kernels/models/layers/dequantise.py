@@ -1,4 +1,4 @@
-"""The weight of a bitsandbytes layer, for DoRA's norm and for a fused layer."""
+"""The weight of a bitsandbytes layer: dequantised, or as the CPU's matmul reads it."""
 
 import sys
 from functools import partial
@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from peft_kernels.backends import native
 from peft_kernels.models.patch import patch_set
 from peft_kernels.ops.dora import Quantised
+from peft_kernels.ops.products import FourBit
 
 
 def bits_of(linear: Any) -> int | None:
@@ -43,6 +45,33 @@ def in_usual_layout(linear: Any) -> Any:
         if (state := linear.weight.quant_state).absmax.dim() == 2:
             state.absmax = state.absmax.T.flatten().float()
     return linear.weight
+
+
+def _is_array(tensor: Any, dtype: torch.dtype, count: int) -> bool:
+    usual = type(tensor) is Tensor and tensor.is_cpu and tensor.dtype == dtype and tensor.is_contiguous()
+    return usual and tensor.numel() == count
+
+
+def four_bit_of(linear: Any) -> FourBit | None:
+    """None unless all of it is here, in a known form. The kernel follows these sizes, and a file has given them."""
+    if (state := getattr(linear.weight, "quant_state", None)) is None or state.quant_type not in ("nf4", "fp4"):
+        return None
+    data, shape = in_usual_layout(linear).data, (linear.out_features, linear.in_features)
+    inner = state.state2 if state.nested else state
+    if tuple(state.shape) != shape or state.dtype not in native.DTYPE_CODES or not data.is_contiguous():
+        return None
+    if any(size < 2 or size & (size - 1) for size in (state.blocksize, inner.blocksize)):
+        return None
+    count, codes = shape[0] * shape[1], data if data.dtype is torch.uint8 else data.view(torch.uint8)
+    blocks, shift = -(-count // state.blocksize), state.blocksize.bit_length() - 1
+    arrays = [(codes, torch.uint8, (count + 1) // 2), (state.code, torch.float32, 16)]
+    arrays += [(inner.absmax, torch.float32, -(-blocks // inner.blocksize) if state.nested else blocks)]
+    double: Any = None, None, 0, 0.0
+    if state.nested:
+        arrays += (state.absmax, torch.uint8, blocks), (inner.code, torch.float32, 256)
+        double = state.absmax, inner.code, inner.blocksize.bit_length() - 1, float(state.offset)
+    fields: Any = codes, state.code, inner.absmax, shift, *double, *shape, native.DTYPE_CODES[state.dtype]
+    return FourBit(*fields) if all(_is_array(*array) for array in arrays) else None
 
 
 def keep_layout(linear: nn.Module) -> None:

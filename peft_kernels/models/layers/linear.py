@@ -4,6 +4,7 @@ A plain one gets a subclass in place of its class, and makes one fused call. Any
 or a norm, is called as before, and a hook adds to its result.
 """
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -12,16 +13,16 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from peft_kernels import ops
-from peft_kernels.backends import choice
+from peft_kernels.backends import choice, native, processor
 from peft_kernels.models.adapters import mixed_batch
-from peft_kernels.models.adapters.registry import chosen
+from peft_kernels.models.adapters.registry import base_modules, chosen
 from peft_kernels.models.layers import dequantise
 from peft_kernels.models.layers.blocks import is_ordinary
 from peft_kernels.models.layers.lora import LoraLayer
 from peft_kernels.models.patch import dispatch, patch_set
 from peft_kernels.models.patch.patch_set import Fused, Slot
 from peft_kernels.models.spec.probe import LINEARS, shape_of
-from peft_kernels.ops import products
+from peft_kernels.ops import four_bit, products, registration
 from peft_kernels.ops.arguments import autocast_dtype
 from peft_kernels.ops.dora import Dora, Quantised
 
@@ -29,6 +30,7 @@ from peft_kernels.ops.dora import Dora, Quantised
 MATMUL = Slot[Callable[[nn.Module, Tensor, Tensor, Tensor | None], Tensor | None]]("matmul")
 _PLAIN = (nn.Parameter, Tensor)
 _HOOKED, _WAS_PLAIN = Slot[bool]("adds_to_result"), Slot[bool]("was_plain", lasting=True)
+_ROUNDED, _SWAPPING = Slot[torch.dtype]("rounded"), threading.Lock()
 
 
 def weight_of(linear: Any) -> Tensor:
@@ -57,13 +59,19 @@ def _may_take(dtype: torch.dtype, requested: str) -> bool:
     return requested in ("auto", "cpu") and products.may_take(dtype)
 
 
-def _takes(x: Tensor, weight: Tensor) -> bool:
+def _taken(x: Tensor, weight: Tensor) -> Tensor | None:
+    """x as our matmul takes it, if that does. Under autocast it reads the weight as it is, with no copy."""
     if not weight.is_cpu or type(weight) not in _PLAIN or not isinstance(x, Tensor):
-        return False
-    if weight.itemsize > 2 and not (is_ordinary(x) and products.takes(x.numel() // x.shape[-1], weight)):
-        return False
-    alike = x.is_cpu and x.dtype == weight.dtype and x.shape[-1:] == weight.shape[1:]
-    return alike and autocast_dtype(x.device) in (None, x.dtype) and _may_take(x.dtype, choice.requested_backend())
+        return None
+    if not x.is_cpu or x.shape[-1:] != weight.shape[1:]:
+        return None
+    dtype = autocast_dtype(x.device) or x.dtype
+    if x.dtype == weight.dtype == dtype:
+        fits = weight.itemsize == 2 or (is_ordinary(x) and products.takes(x.numel() // x.shape[-1], weight))
+    else:
+        known = x.dtype in choice.KERNEL_DTYPES and weight.dtype in choice.KERNEL_DTYPES
+        fits = known and autocast_dtype(x.device) is not None and is_ordinary(x)
+    return x.to(dtype) if fits and _may_take(dtype, choice.requested_backend()) else None
 
 
 class Linear(Fused):
@@ -76,7 +84,25 @@ class Linear(Fused):
 
     def fused(self, input: Tensor) -> Tensor:
         weight = self.weight if isinstance(self, nn.Linear) else weight_of(self)
-        return products.linear(input, weight, self.bias) if _takes(input, weight) else self.original(input)
+        return self.original(input) if (x := _taken(input, weight)) is None else products.linear(x, weight, self.bias)
+
+
+class FourBitLinear(Fused):
+    """bitsandbytes' layer, on a CPU. Its own `forward` dequantises the whole weight, or repacks it with a loss."""
+
+    keeps_name = True
+
+    def fused(self: Any, x: Tensor) -> Tensor:
+        usable = is_ordinary(x) and x.is_cpu and x.dtype in choice.KERNEL_DTYPES and x.shape[-1] == self.in_features
+        usable = usable and choice.requested_backend() in ("auto", "cpu") and registration.is_plain((x,))
+        if not usable or (weight := dequantise.four_bit_of(self)) is None:
+            return self.original(x)
+        if not self.compute_type_is_set:
+            self.set_compute_type(x)
+            self.compute_type_is_set = True
+        if (dtype := autocast_dtype(x.device) or self.compute_dtype or x.dtype) not in choice.KERNEL_DTYPES:
+            return self.original(x)
+        return four_bit.linear(x.to(dtype), weight, None if self.bias is None else self.bias.to(dtype)).to(x.dtype)
 
 
 class AdaptedLinear(LoraLayer, Linear):  # type: ignore[misc]  # peft names the input x
@@ -108,7 +134,8 @@ class AdaptedLinear(LoraLayer, Linear):  # type: ignore[misc]  # peft names the 
                 return update(x, weight, bias)
             if update is not None and update.magnitude is not None:
                 return update(x, _dora_weight(self, x), bias)
-            y = (products.linear if _takes(x, weight) else nn.functional.linear)(x, weight, bias)
+            taken = _taken(x, weight)
+            y = nn.functional.linear(x, weight, bias) if taken is None else products.linear(taken, weight, bias)
         return _with_lora(self, x, y)
 
 
@@ -138,7 +165,27 @@ def adapt_layer(module: nn.Module) -> None:
         patch_set.post_hook(module, _add_to_result, prepend=True)
 
 
-def fuse_layer(module: Any) -> None:
-    plain = not isinstance(module, Fused) and patch_set.original_class(module) in LINEARS
-    if plain and module.weight.is_cpu and products.may_take(module.weight.dtype):
-        patch_set.swap(module, Linear)
+def fuse_layer(module: Any, dtype: torch.dtype | None = None) -> None:
+    """`dtype` is that of its matmul, where the weight does not give it."""
+    if isinstance(module, Fused) or not isinstance(module, LINEARS):
+        return
+    if patch_set.original_class(module) in LINEARS:
+        if module.weight.is_cpu and products.may_take(dtype or module.weight.dtype):
+            patch_set.swap(module, Linear)
+    elif dequantise.bits_of(module) == 4 and module.weight.is_cpu and native.fault() is None:
+        patch_set.swap(module, FourBitLinear)
+
+
+def fuse_for_precision(model: nn.Module) -> None:
+    """At a call. Autocast or "medium" can make our matmul the faster one for layers that were left to the vendor."""
+    if torch.is_autocast_enabled("cpu"):
+        dtype = torch.get_autocast_dtype("cpu")
+    elif processor.rounds_float32():
+        dtype = torch.float32
+    else:
+        return
+    if _ROUNDED.get(model) != dtype:
+        with _SWAPPING:
+            _ROUNDED[model] = dtype
+            for module in base_modules(model):
+                fuse_layer(module, dtype)

@@ -56,6 +56,7 @@ class ModelState:
         self.heads: dict[bool, tuple[int | None, Head]] = {}
         self.sharing: dict[bool, Sharing] = {}  # likewise, for as long as that holds, once a call has needed it
         self.padding_read: Tensor | None = None  # the padding guard's finding on a GPU, until the next call
+        self.matmuls: object = None  # which the last call made on a CPU
 
     @property
     def home(self) -> tuple[str, ...] | None:

@@ -48,7 +48,7 @@ def forward(
         return (*results, *steps.saved) if saves else results
 
     own = *inputs, *seeds
-    if weights.quantised:  # bitsandbytes launches by itself
+    if weights.quantised:  # they are no tensors of the call
         return flat(*own, *weights.tensors)
     key = body, plan, options, inputs[0].shape, saves, weights.gathered
     return traced.run(backend, key, flat, (*own, *weights.tensors))

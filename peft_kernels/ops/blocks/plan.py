@@ -4,7 +4,7 @@ Whoever makes a plan has checked shapes, dtypes and devices, and nothing checks 
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -118,8 +118,9 @@ class Weights(NamedTuple):
     """Of one call."""
 
     tensors: tuple[Tensor | None, ...]
-    # By the place of a linear layer's weight, which is None there. It is given a buffer of the weight's size to fill.
-    quantised: Mapping[int, tuple[int, Callable[[Tensor], Tensor]]] = {}
+    # By the place of a linear layer's weight, which is None there: its size, and what fills a buffer of that size.
+    # A size of 0 means that the matmul unpacks it, and the function then gives a `FourBit`.
+    quantised: Mapping[int, tuple[int, Callable[..., Any]]] = {}
     gathered: tuple[Gathered, ...] = ()  # without gradients
 
 

@@ -55,20 +55,22 @@ class Steps:
     def learns(self, group: Linears) -> bool:
         return any(linear.down in self.wanted or linear.up in self.wanted for linear in group.members)
 
-    def _weight(self, linear: Linear, x: Tensor) -> Tensor:
-        """A quantised one is valid until the next, since all of a block's share one buffer."""
+    def _weight(self, linear: Linear, x: Tensor) -> Any:
+        """A dequantised one is valid until the next, since all of a block's share one buffer."""
         if (weight := self.tensors[linear.weight]) is not None:
-            return weight if weight.dtype is x.dtype else weight.to(x.dtype)
+            return weight if weight.dtype is x.dtype or (x.is_cpu and products.may_take(x.dtype)) else weight.to(x.dtype)
+        size, fill = self.weights.quantised[linear.weight]
+        if not size:
+            return fill()
         if self.buffer is None:
             self.buffer = x.new_empty(max(size for size, _ in self.weights.quantised.values()))
-        size, fill = self.weights.quantised[linear.weight]
         return fill(self.buffer[:size].view(linear.out, -1))
 
     def _lora_call(self, group: Linears, x: Tensor, seed: Maybe) -> lora.Call:
         t, single, projections = self.tensors, group.route == "single", []
         for index in group.updated:
             own = group.members[index]
-            weight = self._weight(own, x) if single else None
+            weight = self._weight(own, x).to(x.dtype) if single else None
             projections.append(lora.Projection(weight, t[own.bias], t[own.down], t[own.up], None, *own[-2:]))
         return lora.Call(x, projections, seed, group.route)
 

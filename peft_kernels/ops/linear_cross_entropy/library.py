@@ -108,7 +108,7 @@ def _head_backward(
         kernels.backward(call, chunk, lse, d_losses)
         classes = slice(chunk.first, chunk.first + chunk.classes)
         if d_weight is not None:
-            products.multiply(d_logits.T, x, d_weight[classes])
+            products.multiply(d_logits.T, x, d_weight[classes], rounds=False)
         if d_bias is not None:
             d_bias[classes] = d_logits.sum(0)
     return grads

@@ -71,7 +71,7 @@ def _backward(wanted: Sequence[bool], hidden: Tensor, *args: Any) -> list[Tensor
     launcher("lora_linear", args[-1]).backward(call, hidden, grads, d_x)
     for p, d_out, (d_weight, *_) in zip(call.projections, d_outs, own, strict=False):
         if d_weight is not None:
-            products.multiply(d_out.T, call.x, d_weight)
+            products.multiply(d_out.T, call.x, d_weight, rounds=False)
         if d_x is not None and d_out is not None and p.weight is not None and call.route == "vendor":
             products.multiply(d_out, p.weight, d_x, adds=True)
     return found

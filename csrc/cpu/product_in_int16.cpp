@@ -1,0 +1,298 @@
+// A layer's product on x86's 16-bit integer multipliers, which do twice the work of its float32 ones.
+//
+// The left operand is quantised once, and the weight a tile at a time. Sums within a block are exact, and the blocks
+// are added in order, so a result depends on its own row and column alone: not on the batch, nor on the threads.
+#if defined(__AVX2__)
+#include "bottleneck.h"
+#include "kernels.h"
+#include "layer_weight.h"
+#include "quantise.h"
+
+namespace pk::PK_ISA {
+namespace {
+
+constexpr Index PANEL = NV * W;  // columns of a block of results
+constexpr Index SLAB = 64;       // columns of a tile, which stays in the first-level cache
+constexpr Index UNIT = 16;       // in which columns are shared out
+constexpr Index TALLEST = 1024;  // rows that share one quantising of the weight
+constexpr Index PAIRS = BLOCK / 2;
+
+// Written out, so that no other code is compiled for processors with VNNI, and so that the sums stay in registers.
+template <bool VNNI>
+PK_INLINE void multiply_add(Ints& sum, Ints a, Ints b) {
+  if constexpr (VNNI && W == 16) {
+    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  } else if constexpr (VNNI && HAS_AVX_VNNI) {
+    asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  } else {
+    Ints products;
+    asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
+  }
+}
+
+// One block's part of some results. Each float of `a` and `b` holds two integers.
+struct BlockProduct {
+  Index pairs;
+  const float *a, *a_scales;  // rows are PAIRS apart
+  const float *b, *b_scales;  // rows are PANEL apart
+  float* sums;                // rows are SLAB apart
+};
+
+template <int ROWS, int VECTORS, bool VNNI>
+void micro_kernel(const BlockProduct& p) {
+  Ints acc[ROWS][VECTORS];
+#pragma GCC unroll 6
+  for (int i = 0; i < ROWS; ++i)
+#pragma GCC unroll 4
+    for (int j = 0; j < VECTORS; ++j) acc[i][j] = Ints{};
+  const float *left = p.a, *right = p.b;
+#pragma GCC unroll 4
+  for (const float* const end = left + p.pairs; left < end; ++left, right += PANEL) {
+    Ints rights[VECTORS];
+#pragma GCC unroll 4
+    for (int j = 0; j < VECTORS; ++j) rights[j] = (Ints)load(right + j * W);
+#pragma GCC unroll 6
+    for (int i = 0; i < ROWS; ++i) {
+      const Ints one = (Ints)splat_bits(left + i * PAIRS);
+#pragma GCC unroll 4
+      for (int j = 0; j < VECTORS; ++j) multiply_add<VNNI>(acc[i][j], one, rights[j]);
+    }
+  }
+  float* const sums = p.sums;
+  const float *const a_scales = p.a_scales, *const b_scales = p.b_scales;
+#pragma GCC unroll 6
+  for (int i = 0; i < ROWS; ++i)
+#pragma GCC unroll 4
+    for (int j = 0; j < VECTORS; ++j) {
+      const Vec part = __builtin_convertvector(acc[i][j], Vec) * load(b_scales + j * W);
+      store(sums + i * SLAB + j * W, PK_X86(fmadd_ps)(part, splat(a_scales[i]), load(sums + i * SLAB + j * W)));
+    }
+}
+
+template <int ROWS = MR, int VECTORS = NV>
+PK_INLINE void run(const BlockProduct& p, Index rows, Index vectors, bool vnni) {
+  if constexpr (ROWS > 1)
+    if (rows < ROWS) return run<ROWS - 1, VECTORS>(p, rows, vectors, vnni);
+  if constexpr (VECTORS > 1)
+    if (vectors < VECTORS) return run<ROWS, VECTORS - 1>(p, rows, vectors, vnni);
+  (vnni ? micro_kernel<ROWS, VECTORS, true> : micro_kernel<ROWS, VECTORS, false>)(p);
+}
+
+// Some rows of the left operand in integers, block after block.
+class Band {
+ public:
+  Band(const LayerProduct& p, Index height)
+      : step(round_up(cdiv(p.K, cdiv(p.K, BLOCK)), 32)),
+        blocks(cdiv(p.K, step)),
+        p_(p),
+        height_(round_up(height, W)),
+        values_(blocks * height_ * PAIRS),
+        scales_(blocks * height_),
+        wide_(blocks * height_ / W) {}
+
+  void quantise(Index first, Index count, int threads) {
+    begin = first, rows = count;
+    parallel_for(rows * p_.K > 32768 ? threads : 1, cdiv(rows, W), [&](Index group) {
+      alignas(64) float floats[W * BLOCK];
+      const Index row = group * W, count = min(W, rows - row);
+      for (Index block = 0; block < blocks; ++block) {
+        load_rows(source(block, row), count, depth(block), {floats, BLOCK});
+        *wide(block, row) =
+            quantise_rows({floats, BLOCK}, count, depth(block), {values(block, row), PAIRS}, scales(block, row));
+      }
+    });
+  }
+
+  Index depth(Index block) const { return min(step, p_.K - block * step); }
+  Rows source(Index block, Index row) const { return rows_of(p_.a).from(begin + row, block * step); }
+  float* values(Index block, Index row) const { return values_ + (block * height_ + row) * PAIRS; }
+  float* scales(Index block, Index row) const { return scales_ + block * height_ + row; }
+  uint32_t* wide(Index block, Index row) const { return (uint32_t*)(float*)wide_ + (block * height_ + row) / W; }
+
+  const Index step, blocks;
+  Index begin = 0, rows = 0;
+
+ private:
+  const LayerProduct& p_;
+  const Index height_;
+  const Buffer values_, scales_, wide_;
+};
+
+// Some rows of a band, times up to SLAB columns of the weight.
+struct Task {
+  Index first, rows, col, width;
+};
+
+class Worker {
+ public:
+  Worker(const LayerProduct& p, const Band& band, Index most_rows)
+      : p_(p), band_(band), weight_(p), tile_(PAIRS * SLAB), floats_(BLOCK * SLAB), sums_(most_rows * SLAB) {}
+
+  // `next` is a guess at this thread's next task.
+  void run_task(const Task& task, const Task& next) {
+    task_ = task;
+    for (Index block = 0; block < band_.blocks; ++block) {
+      const bool last = block + 1 == band_.blocks;
+      ahead_.clear();
+      expect(last ? next : task, last ? 0 : block + 1);
+      const uint64_t wide_columns = p_.turned ? quantise_turned(block) : quantise_straight(block);
+      const Index pieces = cdiv(p_.turned ? task.width * 4 : BLOCK, cdiv(task.rows, MR));
+      const bool in_floats = wide_columns || has_wide_rows(block);
+      for (Index row = 0; row < task.rows; row += MR) {
+        const Index rows = min(MR, task.rows - row);
+        ahead_.advance(pieces);
+        if (block == 0) fill_zero(sums().from(row), rows, task.width);
+        if (last) expect_results(row, rows);
+        for (Index col = 0; col < task.width; col += PANEL) {
+          const BlockProduct part{cdiv(band_.depth(block), 2),
+                                  band_.values(block, task.first + row),
+                                  band_.scales(block, task.first + row),
+                                  pairs_at(col).data,
+                                  scales_ + col,
+                                  sums().row(row) + col};
+          run(part, rows, cdiv(task.width - col, W), p_.vnni);
+        }
+        if (last && !in_floats) emit(row, rows);
+      }
+      if (in_floats) add_wide_blocks(block, wide_columns);
+      if (last && in_floats) emit(0, task.rows);
+    }
+  }
+
+ private:
+  Matrix sums() const { return {sums_, SLAB}; }
+  Matrix pairs_at(Index col) const { return {tile_ + col / PANEL * PANEL * PAIRS + col % PANEL, PANEL}; }
+
+  void expect(const Task& task, Index block) {
+    const Index k = block * band_.step, depth = band_.depth(block);
+    p_.turned ? weight_.expect(ahead_, task.col, k, task.width, depth)
+              : weight_.expect(ahead_, k, task.col, depth, task.width);
+  }
+
+  void expect_results(Index row, Index rows) const {
+    const Rows c = rows_of(p_.c).from(band_.begin + task_.first + row, task_.col);
+    for (Index i = 0; i < rows; ++i)
+      for (Index byte = 0; byte < task_.width * element_size(c.dtype); byte += 64)
+        __builtin_prefetch(c.row(i) + byte, 1);
+  }
+
+  // Each of these two fills the tile and its scales, and returns a bit for each wide column.
+  uint64_t quantise_turned(Index block) {
+    const Index depth = band_.depth(block);
+    const Matrix floats{floats_, BLOCK}, pairs{floats_ + W * BLOCK, PAIRS};
+    uint64_t wide = 0;
+    for (Index col = 0; col < task_.width; col += W) {
+      const Index count = min(W, task_.width - col);
+      for (Index i = 0; i < count; i += 4) {
+        if (task_.rows <= 4 * MR) ahead_.advance(16);  // there is no arithmetic to hide behind but this
+        weight_.load(task_.col + col + i, block * band_.step, min(4, count - i), depth, floats.from(i));
+      }
+      wide |= uint64_t(quantise_rows(floats, count, depth, pairs, scales_ + col)) << col;
+      pack_transposed(pairs.as_rows(), count, round_up(cdiv(depth, 2), W), pairs_at(col));
+    }
+    return wide;
+  }
+
+  uint64_t quantise_straight(Index block) {
+    const Matrix floats{floats_, SLAB};
+    uint64_t wide = 0;
+    weight_.load(block * band_.step, task_.col, band_.depth(block), task_.width, floats);
+    for (Index col = 0; col < task_.width; col += W)
+      wide |= uint64_t(quantise_columns(floats.from(0, col), band_.depth(block), pairs_at(col), scales_ + col)) << col;
+    return wide;
+  }
+
+  bool is_wide(Index block, Index row) const {
+    return *band_.wide(block, task_.first + row) >> (task_.first + row) % W & 1;
+  }
+
+  bool has_wide_rows(Index block) const {
+    for (Index row = task_.first / W * W; row < task_.first + task_.rows; row += W)
+      if (*band_.wide(block, row)) return true;
+    return false;
+  }
+
+  // What the integers left out: the wide rows, and the wide columns of the others.
+  void add_wide_blocks(Index block, uint64_t wide_columns) {
+    constexpr Index RUN = 4 * MR;
+    const Index depth = band_.depth(block), width = task_.width;
+    const Panels panels = Matrix{floats_, SLAB};  // as `quantise_straight` leaves it
+    alignas(64) float left[RUN * BLOCK], results[RUN * SLAB];
+    for (Index col = 0; p_.turned && col < width; col += W) {
+      const Index count = min(W, width - col);
+      const Rows from = weight_.tile(task_.col + col, block * band_.step, count, depth, Matrix{left, BLOCK}.as_rows());
+      pack_transposed(from, count, depth, panels.from(0, col));
+    }
+    for (Index row = 0; row < task_.rows;) {
+      Index chosen[RUN], count = 0;
+      for (; row < task_.rows && count < RUN; ++row) {
+        if (!wide_columns && !is_wide(block, row)) continue;
+        load_rows(band_.source(block, task_.first + row), 1, depth, {left + count * BLOCK, 0});
+        chosen[count++] = row;
+      }
+      if (count) multiply_panel(count, width, depth, Matrix{left, BLOCK}, panels, {results, SLAB}, {}, nullptr);
+      for (Index i = 0; i < count; ++i) {
+        const uint64_t wanted = is_wide(block, chosen[i]) ? ~uint64_t(0) : wide_columns;
+        float* const to = sums().row(chosen[i]);
+        for (Index col = 0; col < width; col += W) {
+          const Ints where = ((Words{} + uint32_t(wanted >> col)) >> (Words)lanes() & 1) != 0;
+          store(to + col, where ? load(to + col) + load(results + i * SLAB + col) : load(to + col));
+        }
+      }
+    }
+  }
+
+  void emit(Index row, Index rows) const {
+    const Rows c = rows_of(p_.c).from(band_.begin + task_.first + row, task_.col);
+    const Matrix from = sums().from(row);
+    const Index width = task_.width;
+    if (p_.bias.data) {
+      alignas(64) float bias[SLAB];
+      load_rows(rows_of(p_.bias).from(0, task_.col), 1, width, {bias, 0});
+      for (Index i = 0; i < rows; ++i) add_rows({bias, 0}, 1, width, from.row(i));
+    }
+    with_type(c.dtype, [=, adds = p_.adds](auto type) {
+      for (Index i = 0; i < rows; ++i) {
+        char* const to = c.row(i);
+        for (Index j = 0; j < width; j += W) {
+          const Vec value = load(from.row(i) + j);
+          write(type, to, j, width, adds ? value + read(type, to, j, width) : value);
+        }
+      }
+    });
+  }
+
+  const LayerProduct& p_;
+  const Band& band_;
+  const LayerWeight weight_;
+  const Buffer tile_, floats_, sums_;
+  alignas(64) float scales_[SLAB];
+  Task task_{};
+  Lookahead ahead_;
+};
+
+}  // namespace
+
+void product_in_int16(const LayerProduct& p, int threads) {
+  const Index height = cdiv(p.M, cdiv(p.M, TALLEST)), units = cdiv(p.N, UNIT);
+  const Index slabs = min(round_up(cdiv(p.N, SLAB), threads), max(cdiv(p.N, SLAB), units / 2));
+  Band band(p, height);
+  for (Index begin = 0; begin < p.M; begin += height) {
+    band.quantise(begin, min(height, p.M - begin), threads);
+    // Rows are shared out only where the columns are too few.
+    const Index share = max(round_up(cdiv(band.rows, cdiv(threads, slabs)), MR), 8 * MR);
+    const Index count = slabs * cdiv(band.rows, share);
+    auto task_at = [&](Index index) -> Task {
+      const Index slab = index % slabs, first = index / slabs * share, col = slab * units / slabs * UNIT;
+      return {first, min(share, band.rows - first), col,
+              index < count ? min((slab + 1) * units / slabs * UNIT, p.N) - col : 0};
+    };
+    parallel(threads, count, [&](Tasks& tasks) {
+      Worker worker(p, band, min(share, band.rows));
+      for (Index index; tasks.next(index);) worker.run_task(task_at(index), task_at(index + threads));
+    });
+  }
+}
+
+}  // namespace pk::PK_ISA
+#endif
