@@ -5,9 +5,10 @@ BIN := $(VENV)/bin
 OLDEST := $(VENV)-oldest
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
-CSRC := $(wildcard csrc/*.cpp csrc/*.h csrc/*/* tests/harness/cuda_on_host/*)
+CSRC := $(wildcard csrc/*.cpp csrc/*.h csrc/*/* tests/harness/cuda_on_host/* tests/harness/arm/*)
+ARM_CXX ?= aarch64-linux-gnu-g++
 
-.PHONY: demo test test-all build lint format test-native test-interpreter test-oldest test-sanitizers bench
+.PHONY: demo test test-all build lint format test-native test-interpreter test-oldest test-sanitizers test-arm bench
 .NOTPARALLEL:
 # pip compiles nothing, so without a cache every process would compile torch and transformers again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -18,7 +19,7 @@ demo: build
 test: lint test-native test-interpreter test-oldest test-sanitizers
 
 test-all:
-	$(MAKE) test TIER=
+	$(MAKE) test test-arm TIER=
 
 # No compiler here, since `build` compiles the extensions, and would do it a second time.
 $(VENV)/installed: pyproject.toml constraints.txt
@@ -68,6 +69,15 @@ test-oldest: build $(OLDEST)/installed
 
 test-sanitizers: $(VENV)/installed
 	PYTHON=$(BIN)/python scripts/sanitize.sh -m 'sanitizers $(TIER)'
+
+# The NEON kernels, cross-compiled and run under qemu, for this machine's Python and bindings. Large cases take too long.
+test-arm: export PEFT_KERNELS_LANE = arm
+test-arm: build
+	@command -v $(ARM_CXX) >/dev/null && command -v qemu-aarch64 >/dev/null || \
+	  { echo "This needs a cross-compiler and qemu. On Debian: apt install g++-aarch64-linux-gnu qemu-user"; exit 1; }
+	$(MAKE) -s -j 4 -f tests/harness/arm.mk ARM_CXX=$(ARM_CXX) PYTHON=$(BIN)/python
+	$(PYTEST) -m 'sanitizers $(TIER)' -k 'not (test_large or bit_for_bit or two_to_the_31)' \
+	  tests/ops/test_cases.py tests/ops/test_layouts.py tests/ops/test_products.py
 
 bench: build
 	$(BIN)/peft-kernels bench ops

@@ -47,13 +47,16 @@ Attention attention_from(Reader& r, Set set, const py::tuple& items, bool forwar
   check_offsets("cu_seqlens", a.cu_q, a.sequences, a.Sq);
   check_offsets("cu_seqlens_k", a.cu_k, a.sequences, a.Sk);
   check_shared(a);
-  a.in_pairs = set.bfloat16 && a.q.dtype == DType::bfloat16 && std::fabs(a.scale) > 0x1p-20f;  // it divides by that
+  // In short sequences, rounding to pairs costs more than it saves. The kernel divides by the scale.
+  const Index least = 64 * (a.cu_q ? a.sequences : 1);
+  const bool is_long = a.Sq * a.H >= least * a.Hkv && a.Sk >= least;
+  a.in_pairs = set.bfloat16 && a.q.dtype == DType::bfloat16 && is_long && std::fabs(a.scale) > 0x1p-20f;
   return a;
 }
 
 // Float32 adapters keep their precision.
 bool takes_pairs(Set set, const Tensor& x, const Tensor& down, Index rank) {
-  constexpr Index LEAST_RANK = 1;
+  constexpr Index LEAST_RANK = 16;  // below it, memory is the limit
   return set.bfloat16 && x.dtype == DType::bfloat16 && down.dtype == x.dtype && rank >= LEAST_RANK;
 }
 

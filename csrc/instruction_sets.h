@@ -31,6 +31,7 @@ struct InstructionSet : Kernels {
 };
 
 // Fastest first. "avx512" has all that the processor adds to it, and "avx2" nothing.
+// Without VNNI, AVX-512's two ports multiply and add integers no faster than floats.
 inline const std::vector<InstructionSet>& supported() {
   static const auto found = [] {
     std::vector<InstructionSet> sets;
@@ -39,9 +40,8 @@ inline const std::vector<InstructionSet>& supported() {
     if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
       const bool vnni = __builtin_cpu_supports("avx512vnni"), bfloat16 = __builtin_cpu_supports("avx512bf16");
-      sets.push_back({avx512::kernels, "avx512", true, vnni, bfloat16, false});
+      sets.push_back({avx512::kernels, "avx512", vnni, vnni, bfloat16, false});
       if (vnni) sets.push_back({avx512::kernels, "avx512_vnni", true, true, false, true});
-      sets.push_back({avx512::kernels, "avx512_core", true, false, false, true});
     }
     unsigned extras = 0, unused;
     if (HAS_AVX_VNNI && has_avx2 && __get_cpuid_count(7, 1, &extras, &unused, &unused, &unused) && extras >> 4 & 1)

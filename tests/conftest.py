@@ -21,7 +21,13 @@ from peft_kernels.ops import products
 collect_ignore = ["checkpoint/saved"]  # its scripts run in environments of their own
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 LANE = os.environ.get("PEFT_KERNELS_LANE", "native")  # the Makefile sets it
-SAMPLES = {"native": None, "interpreter": 2, "oldest": 1, "sanitizers": 12}  # cases of each test that `make test` runs
+SAMPLES = {
+    "native": None,
+    "interpreter": 2,
+    "oldest": 1,
+    "sanitizers": 12,
+    "arm": 12,
+}  # cases of each test that `make test` runs
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -31,6 +37,11 @@ settings.load_profile("seeded")
 providers._get_local_constants = providers.Constants
 
 os.environ["PEFT_KERNELS_TUNING"] = os.devnull  # what a developer has tuned stays out
+
+if LANE == "arm":
+    from harness import emulator
+
+    emulator.install()
 
 LANES = {"gpu": pytest.mark.gpu, "interpreter": pytest.mark.interpreter}  # by target
 if INTERPRETED:

@@ -57,6 +57,7 @@ class LayerWeight {
 
   void expect(Lookahead& ahead, Index row, Index col, Index rows, Index cols) const {
     if (rows <= 0 || cols <= 0) return;
+    if (cols == dense_.stride) cols *= rows, rows = 1;
     if (is_dense()) return ahead.add(dense_.from(row, col), rows, cols);
     ahead.add({(char*)four_.codes + (row * dense_.stride + col) / 2, DType::boolean, dense_.stride / 2}, rows,
               cdiv(cols, 2));
@@ -71,30 +72,53 @@ class LayerWeight {
 
   static PK_INLINE float scale_of(const FourBit& four, Index block) {
     if (!four.scale_codes) return four.scales[block];
-    volatile float rounded = four.scale_values[four.scale_codes[block]] * four.scales[block >> four.scale_shift];
-    return rounded + four.offset;  // bitsandbytes does not fuse the two
+    volatile float product = four.scale_values[four.scale_codes[block]] * four.scales[block >> four.scale_shift];
+    return product + four.offset;  // bitsandbytes does not fuse the two
+  }
+
+  template <class Stored>
+  static PK_INLINE Vec rounded(Stored, Vec x) {
+    return Stored::decode(Stored::encode(x));
+  }
+  static PK_INLINE Vec rounded(BFloat16, Vec x) {
+    const Words w = (Words)x;
+    return x == x ? (Vec)((w + 0x7FFF + (w >> 16 & 1)) & 0xFFFF0000) : splat(__builtin_nanf(""));
+  }
+
+  template <class Stored>
+  static PK_INLINE CodeTable table_of(const FourBit& four, Index block) {
+    CodeTable table;
+    const float scale = scale_of(four, block);
+    for (Index part = 0; part < 16 / W; ++part)
+      table.parts[part] = rounded(Stored{}, PK_ISA::load(four.values + part * W) * scale);
+    return table;
   }
 
   // Blocks run on through the rows' ends, so one may begin anywhere in a row.
   template <class Stored, class Out>
   void unpack_rows(Stored, Out out, Index row, Index col, Index rows, Index cols, Rows to) const {
+    constexpr Index USUAL = 64, SIZE = sizeof(typename Out::Raw) / W;
     const FourBit four = four_;
     for (Index i = 0; i < rows; ++i) {
       const Index first = (row + i) * dense_.stride + col;
+      const uint8_t* const codes = four.codes + first / 2;
       char* const target = to.row(i);
-      for (Index j = 0; j < cols;) {
+      Index j = 0;
+      for (const Index end = first % USUAL || Index(1) << four.shift < USUAL ? 0 : cols; j + USUAL <= end; j += USUAL) {
+        const CodeTable table = table_of<Stored>(four, (first + j) >> four.shift);
+#pragma GCC unroll 8
+        for (Index k = 0; k < USUAL; k += W)
+          write(out, target + j * SIZE, k, USUAL, table.look_up(codes + (j >> 1) + k / 2));
+      }
+      while (j < cols) {
         const Index block = (first + j) >> four.shift, end = min(cols, ((block + 1) << four.shift) - first);
         if (first % 2 || j + W > end) {
           write(out, target, j, j + W, one_by_one<Stored>(first + j, min(W, cols - j)));
           j += W;
           continue;
         }
-        CodeTable table;
-        const float scale = scale_of(four, block);
-        for (Index part = 0; part < 16 / W; ++part)
-          table.parts[part] = Stored::decode(Stored::encode(PK_ISA::load(four.values + part * W) * scale));
-        const uint8_t* codes = four.codes + (first + j) / 2;
-        for (; j + W <= end; j += W, codes += W / 2) write(out, target, j, j + W, table.look_up(codes));
+        const CodeTable table = table_of<Stored>(four, block);
+        for (; j + W <= end; j += W) write(out, target, j, j + W, table.look_up(codes + (j >> 1)));
       }
     }
   }
@@ -104,7 +128,7 @@ class LayerWeight {
     Vec values{};
     for (Index lane = 0, at = first; lane < count; ++lane, ++at)
       values[lane] = four_.values[four_.codes[at / 2] >> (at % 2 ? 0 : 4) & 15] * scale_of(four_, at >> four_.shift);
-    return Stored::decode(Stored::encode(values));
+    return rounded(Stored{}, values);
   }
 
   const Rows dense_;

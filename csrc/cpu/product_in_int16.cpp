@@ -4,109 +4,48 @@
 // are added in order, so a result depends on its own row and column alone: not on the batch, nor on the threads.
 #if defined(__AVX2__)
 #include "bottleneck.h"
+#include "gemm_in_int16.h"
 #include "kernels.h"
 #include "layer_weight.h"
-#include "quantise.h"
 
 namespace pk::PK_ISA {
 namespace {
 
-constexpr Index PANEL = NV * W;  // columns of a block of results
-constexpr Index SLAB = 64;       // columns of a tile, which stays in the first-level cache
 constexpr Index UNIT = 16;       // in which columns are shared out
 constexpr Index TALLEST = 1024;  // rows that share one quantising of the weight
-constexpr Index PAIRS = BLOCK / 2;
-
-// Written out, so that no other code is compiled for processors with VNNI, and so that the sums stay in registers.
-template <bool VNNI>
-PK_INLINE void multiply_add(Ints& sum, Ints a, Ints b) {
-  if constexpr (VNNI && W == 16) {
-    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-  } else if constexpr (VNNI && HAS_AVX_VNNI) {
-    asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
-  } else {
-    Ints products;
-    asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
-  }
-}
-
-// One block's part of some results. Each float of `a` and `b` holds two integers.
-struct BlockProduct {
-  Index pairs;
-  const float *a, *a_scales;  // rows are PAIRS apart
-  const float *b, *b_scales;  // rows are PANEL apart
-  float* sums;                // rows are SLAB apart
-};
-
-template <int ROWS, int VECTORS, bool VNNI>
-void micro_kernel(const BlockProduct& p) {
-  Ints acc[ROWS][VECTORS];
-#pragma GCC unroll 6
-  for (int i = 0; i < ROWS; ++i)
-#pragma GCC unroll 4
-    for (int j = 0; j < VECTORS; ++j) acc[i][j] = Ints{};
-  const float *left = p.a, *right = p.b;
-#pragma GCC unroll 4
-  for (const float* const end = left + p.pairs; left < end; ++left, right += PANEL) {
-    Ints rights[VECTORS];
-#pragma GCC unroll 4
-    for (int j = 0; j < VECTORS; ++j) rights[j] = (Ints)load(right + j * W);
-#pragma GCC unroll 6
-    for (int i = 0; i < ROWS; ++i) {
-      const Ints one = (Ints)splat_bits(left + i * PAIRS);
-#pragma GCC unroll 4
-      for (int j = 0; j < VECTORS; ++j) multiply_add<VNNI>(acc[i][j], one, rights[j]);
-    }
-  }
-  float* const sums = p.sums;
-  const float *const a_scales = p.a_scales, *const b_scales = p.b_scales;
-#pragma GCC unroll 6
-  for (int i = 0; i < ROWS; ++i)
-#pragma GCC unroll 4
-    for (int j = 0; j < VECTORS; ++j) {
-      const Vec part = __builtin_convertvector(acc[i][j], Vec) * load(b_scales + j * W);
-      store(sums + i * SLAB + j * W, PK_X86(fmadd_ps)(part, splat(a_scales[i]), load(sums + i * SLAB + j * W)));
-    }
-}
-
-template <int ROWS = MR, int VECTORS = NV>
-PK_INLINE void run(const BlockProduct& p, Index rows, Index vectors, bool vnni) {
-  if constexpr (ROWS > 1)
-    if (rows < ROWS) return run<ROWS - 1, VECTORS>(p, rows, vectors, vnni);
-  if constexpr (VECTORS > 1)
-    if (vectors < VECTORS) return run<ROWS, VECTORS - 1>(p, rows, vectors, vnni);
-  (vnni ? micro_kernel<ROWS, VECTORS, true> : micro_kernel<ROWS, VECTORS, false>)(p);
-}
 
 // Some rows of the left operand in integers, block after block.
 class Band {
  public:
   Band(const LayerProduct& p, Index height)
-      : step(round_up(cdiv(p.K, cdiv(p.K, BLOCK)), 32)),
+      : step(round_up(cdiv(p.K, cdiv(p.K, BLOCK)), 64)),
         blocks(cdiv(p.K, step)),
         p_(p),
         height_(round_up(height, W)),
-        values_(blocks * height_ * PAIRS),
+        values_((blocks * height_ + 2 * MR) * PAIRS),
         scales_(blocks * height_),
+        terms_(blocks * height_),
         wide_(blocks * height_ / W) {}
 
   void quantise(Index first, Index count, int threads) {
     begin = first, rows = count;
     parallel_for(rows * p_.K > 32768 ? threads : 1, cdiv(rows, W), [&](Index group) {
-      alignas(64) float floats[W * BLOCK];
       const Index row = group * W, count = min(W, rows - row);
       for (Index block = 0; block < blocks; ++block) {
-        load_rows(source(block, row), count, depth(block), {floats, BLOCK});
         *wide(block, row) =
-            quantise_rows({floats, BLOCK}, count, depth(block), {values(block, row), PAIRS}, scales(block, row));
+            quantise_rows(source(block, row), count, depth(block), {values(block, row), PAIRS}, scales(block, row));
+        for (Index i = row; !p_.vnni && i < row + count; ++i)
+          *(uint32_t*)terms(block, i) = term_of_row(values(block, i), pairs(block));
       }
     });
   }
 
   Index depth(Index block) const { return min(step, p_.K - block * step); }
+  Index pairs(Index block) const { return round_up(depth(block), 4) / 2; }
   Rows source(Index block, Index row) const { return rows_of(p_.a).from(begin + row, block * step); }
   float* values(Index block, Index row) const { return values_ + (block * height_ + row) * PAIRS; }
   float* scales(Index block, Index row) const { return scales_ + block * height_ + row; }
+  float* terms(Index block, Index row) const { return terms_ + block * height_ + row; }
   uint32_t* wide(Index block, Index row) const { return (uint32_t*)(float*)wide_ + (block * height_ + row) / W; }
 
   const Index step, blocks;
@@ -115,7 +54,7 @@ class Band {
  private:
   const LayerProduct& p_;
   const Index height_;
-  const Buffer values_, scales_, wide_;
+  const Buffer values_, scales_, terms_, wide_;
 };
 
 // Some rows of a band, times up to SLAB columns of the weight.
@@ -128,35 +67,49 @@ class Worker {
   Worker(const LayerProduct& p, const Band& band, Index most_rows)
       : p_(p), band_(band), weight_(p), tile_(PAIRS * SLAB), floats_(BLOCK * SLAB), sums_(most_rows * SLAB) {}
 
-  // `next` is a guess at this thread's next task.
-  void run_task(const Task& task, const Task& next) {
+  // Returns the next task. That is claimed one block early, to fetch its weights, unless that could leave a thread
+  // idle.
+  template <class Claim>
+  Task run(const Task task, Claim claim, bool early) {
     task_ = task;
+    Task next{};
     for (Index block = 0; block < band_.blocks; ++block) {
       const bool last = block + 1 == band_.blocks;
       ahead_.clear();
+      if (last && early) next = claim();
       expect(last ? next : task, last ? 0 : block + 1);
       const uint64_t wide_columns = p_.turned ? quantise_turned(block) : quantise_straight(block);
-      const Index pieces = cdiv(p_.turned ? task.width * 4 : BLOCK, cdiv(task.rows, MR));
+      const Index pairs = band_.pairs(block), height = rows_in_registers(p_.vnni);
+      for (Index col = 0; !p_.vnni && col < task.width; col += W)
+        store(terms_ + col, (Vec)terms_of_columns(pairs_at(col), pairs));
+      const Index pieces = cdiv(p_.turned ? task.width * 4 : BLOCK, cdiv(task.rows, height));
       const bool in_floats = wide_columns || has_wide_rows(block);
-      for (Index row = 0; row < task.rows; row += MR) {
-        const Index rows = min(MR, task.rows - row);
+      for (Index row = 0; row < task.rows; row += height) {
+        const Index rows = min(height, task.rows - row), first = task.first + row;
         ahead_.advance(pieces);
         if (block == 0) fill_zero(sums().from(row), rows, task.width);
         if (last) expect_results(row, rows);
+        const float *const a = band_.values(block, first), *const scales = band_.scales(block, first),
+                           *const terms = band_.terms(block, first);
         for (Index col = 0; col < task.width; col += PANEL) {
-          const BlockProduct part{cdiv(band_.depth(block), 2),
-                                  band_.values(block, task.first + row),
-                                  band_.scales(block, task.first + row),
+          const BlockProduct part{pairs,
+                                  a,
+                                  scales,
+                                  terms,
                                   pairs_at(col).data,
                                   scales_ + col,
-                                  sums().row(row) + col};
-          run(part, rows, cdiv(task.width - col, W), p_.vnni);
+                                  terms_ + col,
+                                  sums().row(row) + col,
+                                  a + height * (PAIRS + col * PAIRS / SLAB)};
+          const Index vectors = cdiv(task.width - col, W);
+          W == 16 || p_.vnni ? multiply_block<true>(part, rows, vectors) : multiply_block<W == 16>(part, rows, vectors);
         }
         if (last && !in_floats) emit(row, rows);
       }
       if (in_floats) add_wide_blocks(block, wide_columns);
       if (last && in_floats) emit(0, task.rows);
     }
+    return early ? next : claim();
   }
 
  private:
@@ -183,11 +136,8 @@ class Worker {
     uint64_t wide = 0;
     for (Index col = 0; col < task_.width; col += W) {
       const Index count = min(W, task_.width - col);
-      for (Index i = 0; i < count; i += 4) {
-        if (task_.rows <= 4 * MR) ahead_.advance(16);  // there is no arithmetic to hide behind but this
-        weight_.load(task_.col + col + i, block * band_.step, min(4, count - i), depth, floats.from(i));
-      }
-      wide |= uint64_t(quantise_rows(floats, count, depth, pairs, scales_ + col)) << col;
+      const Rows from = weight_.tile(task_.col + col, block * band_.step, count, depth, floats.as_rows());
+      wide |= uint64_t(quantise_rows(from, count, depth, pairs, scales_ + col)) << col;
       pack_transposed(pairs.as_rows(), count, round_up(cdiv(depth, 2), W), pairs_at(col));
     }
     return wide;
@@ -266,7 +216,7 @@ class Worker {
   const Band& band_;
   const LayerWeight weight_;
   const Buffer tile_, floats_, sums_;
-  alignas(64) float scales_[SLAB];
+  alignas(64) float scales_[SLAB], terms_[SLAB];
   Task task_{};
   Lookahead ahead_;
 };
@@ -280,16 +230,17 @@ void product_in_int16(const LayerProduct& p, int threads) {
   for (Index begin = 0; begin < p.M; begin += height) {
     band.quantise(begin, min(height, p.M - begin), threads);
     // Rows are shared out only where the columns are too few.
-    const Index share = max(round_up(cdiv(band.rows, cdiv(threads, slabs)), MR), 8 * MR);
+    const Index share = max(round_up(cdiv(band.rows, cdiv(threads, slabs)), 12), 8 * MR);
     const Index count = slabs * cdiv(band.rows, share);
-    auto task_at = [&](Index index) -> Task {
-      const Index slab = index % slabs, first = index / slabs * share, col = slab * units / slabs * UNIT;
-      return {first, min(share, band.rows - first), col,
-              index < count ? min((slab + 1) * units / slabs * UNIT, p.N) - col : 0};
-    };
     parallel(threads, count, [&](Tasks& tasks) {
+      Index index;
+      auto claim = [&]() -> Task {
+        if (!tasks.next(index)) return {};
+        const Index slab = index % slabs, first = index / slabs * share, col = slab * units / slabs * UNIT;
+        return {first, min(share, band.rows - first), col, min((slab + 1) * units / slabs * UNIT, p.N) - col};
+      };
       Worker worker(p, band, min(share, band.rows));
-      for (Index index; tasks.next(index);) worker.run_task(task_at(index), task_at(index + threads));
+      for (Task task = claim(); task.width;) task = worker.run(task, claim, index + 2 * threads < count);
     });
   }
 }

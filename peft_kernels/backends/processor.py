@@ -25,10 +25,10 @@ def _described(name: str | None) -> Processor:
     found, sets = torch.cpu.get_capabilities(), native.all_instruction_sets() if name else {}
     capped = name is not None and name != native.instruction_sets()[0]
     lacks = frozenset(dtype for dtype, own in _INSTRUCTIONS.items() if capped or not any(map(found.get, own)))
-    if name is None or not sets[name].int16:
+    if name is None or not name.startswith("avx"):
         return Processor(lacks, 0, False)
     rows = (math.inf if name.startswith("avx512") else 768) if str(found.get("cpu_name")).startswith("AMD") else 0
-    return Processor(lacks, rows, capped or not found.get("amx_bf16"))
+    return Processor(lacks, rows, sets[name].int16 and (capped or not found.get("amx_bf16")))
 
 
 def current() -> Processor:

@@ -24,17 +24,23 @@ def case(layers: int | None = None) -> GpuStep:
     return GpuStep("dense", "Llama 135M", "full", BATCH[0], "lora on all", TARGET, layers=layers)
 
 
-def steps(step: GpuStep, dtype: torch.dtype, ids: torch.Tensor) -> dict[str, timing.Step]:
-    """Forward and backward. The adapters are float32, as peft makes them."""
-    peft, base = importlib.import_module("peft"), gpu_cases.base_of(step, CPU, dtype)
+def with_lora(base: Any) -> Any:
+    """The adapters are float32, as peft makes them."""
+    peft = importlib.import_module("peft")
     config = peft.LoraConfig(task_type="CAUSAL_LM", r=RANK, target_modules="all-linear", init_lora_weights=False)
+    return peft.get_peft_model(base, config)
 
-    def step_of(model: Any) -> timing.Step:
-        leaves = [parameter for parameter in model.train().parameters() if parameter.requires_grad]
-        return lambda: torch.autograd.grad(model(input_ids=ids, labels=ids).loss, leaves)
 
-    ours, theirs = (peft.get_peft_model(peers.twin(base), config) for _ in range(2))
-    return {peers.OURS: step_of(api.fuse(ours, fused_loss=True)), "peft": step_of(theirs)}
+def step_of(model: Any, ids: torch.Tensor) -> timing.Step:
+    """Forward and backward."""
+    leaves = [parameter for parameter in model.train().parameters() if parameter.requires_grad]
+    return lambda: torch.autograd.grad(model(input_ids=ids, labels=ids).loss, leaves)
+
+
+def steps(step: GpuStep, dtype: torch.dtype, ids: torch.Tensor) -> dict[str, timing.Step]:
+    base = gpu_cases.base_of(step, CPU, dtype)
+    ours, theirs = (with_lora(peers.twin(base)) for _ in range(2))
+    return {peers.OURS: step_of(api.fuse(ours, fused_loss=True), ids), "peft": step_of(theirs, ids)}
 
 
 def run(step: GpuStep, dtype: torch.dtype, rounds: int) -> dict[str, Any]:

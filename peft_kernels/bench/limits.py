@@ -25,10 +25,11 @@ class Ceilings:
 def measure_ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
     on_cpu = device.type == "cpu"
     size = 1536 if on_cpu else 8192
-    dtype = torch.float32 if on_cpu and products.cpu_lacks(dtype) else dtype  # in which our matmul then computes
-    a, b, c = torch.randn(3, size, size, device=device, dtype=dtype)
+    vendors = torch.float32 if on_cpu and products.cpu_lacks(dtype) else dtype  # it would take minutes in that
+    a, b, c = all_three = torch.randn(3, size, size, device=device, dtype=vendors)
+    own = all_three.to(dtype if products.may_take(dtype) else vendors).unbind()
     source, target = torch.ones(2, 1 << (24 if on_cpu else 28), device=device)
-    steps = {"mm": lambda: torch.mm(a, b, out=c), "ours": lambda: products.multiply(a, b, c)}
+    steps = {"mm": lambda: torch.mm(a, b, out=c), "ours": lambda: products.multiply(own[0], own[1], own[2])}
     times = interleave(steps | {"copy": lambda: target.copy_(source)}, device, 3)
     return Ceilings(2 * size**3 / min(*times["mm"], *times["ours"]), 2 * source.nbytes / min(times["copy"]))
 

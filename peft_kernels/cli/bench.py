@@ -4,7 +4,16 @@ import argparse
 from typing import Any
 
 from peft_kernels.bench import ops, peers
-from peft_kernels.cli import bench_decode, bench_dense, bench_dry_run, bench_host, bench_model, bench_steps, common
+from peft_kernels.cli import (
+    bench_decode,
+    bench_dense,
+    bench_dry_run,
+    bench_host,
+    bench_model,
+    bench_precision,
+    bench_steps,
+    common,
+)
 
 
 def register(commands: Any) -> None:
@@ -16,7 +25,7 @@ def register(commands: Any) -> None:
     parser.add_argument("--rounds", type=common.positive, default=15, help="timings of each contender; default: 15")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which is slow to start")
     parser.set_defaults(run=run_ops)
-    for other in (bench_model, bench_steps, bench_dense, bench_host, bench_decode, bench_dry_run):
+    for other in (bench_model, bench_steps, bench_dense, bench_precision, bench_host, bench_decode, bench_dry_run):
         other.register(subjects)
 
 

@@ -50,7 +50,8 @@ def begin_call(module: nn.Module, args: Args, kwargs: Arguments) -> tuple[Args, 
         ctx = ctx._replace(task_ids=kwargs.pop(TASK_IDS))
     default = ctx.weights or (isinstance(module, PreTrainedModel) and module.config.output_attentions)
     weights = bool(kwargs.get("output_attentions", default) or "attentions" in hf_compat.collected())
-    context.enter(module, ctx._replace(backend=requested_backend(), weights=weights))
+    cached = ctx.cached or any(kwargs.get(name) is not None for name in hf_compat.CACHE_NAMES)
+    context.enter(module, ctx._replace(backend=requested_backend(), weights=weights, cached=cached))
     return args, kwargs
 
 

@@ -9,10 +9,13 @@ from peft_kernels.ops import products
 from peft_kernels.ops.products import FourBit
 
 
-def _product(x: Tensor, weight: FourBit, bias: Tensor | None, forward: bool) -> Tensor:
+def _product(x: Tensor, weight: FourBit, bias: Tensor | None, forward: bool, rounds: bool = True) -> Tensor:
     out = x.new_empty(*x.shape[:-1], weight.rows if forward else weight.cols)
     rows, results = x.reshape(-1, x.shape[-1]), out.view(-1, out.shape[-1])
-    products.project(rows, weight, bias, results) if forward else products.multiply(rows, weight, results)
+    if forward:
+        products.project(rows, weight, bias, results, rounds=rounds)
+    else:
+        products.multiply(rows, weight, results)
     return out
 
 
@@ -31,6 +34,6 @@ class _Linear(torch.autograd.Function):
         return d_x, None, d_y.reshape(-1, d_y.shape[-1]).sum(0) if wants_bias else None, None
 
 
-def linear(x: Tensor, weight: FourBit, bias: Tensor | None) -> Tensor:
-    """`F.linear`, for a plain tensor on a CPU that is not empty."""
-    return _Linear.apply(x, weight, bias, True) if torch.is_grad_enabled() else _product(x, weight, bias, True)
+def linear(x: Tensor, weight: FourBit, bias: Tensor | None, rounds: bool) -> Tensor:
+    """`F.linear`, for a plain tensor on a CPU that is not empty. `rounds` is heeded without gradients."""
+    return _Linear.apply(x, weight, bias, True) if torch.is_grad_enabled() else _product(x, weight, bias, True, rounds)

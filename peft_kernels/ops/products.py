@@ -50,7 +50,9 @@ def takes(rows: int, weight: Tensor) -> bool:
     return weight.itemsize == 2 or 4 < rows <= processor.current().most_float32_rows or processor.rounds_float32()
 
 
-def _ran(a: Tensor, b: Tensor | FourBit, turns: bool, bias: Tensor | None, out: Tensor, adds: bool, rounds: bool) -> bool:
+def _ran(
+    a: Tensor, b: Tensor | FourBit, turns: bool, bias: Tensor | None, out: Tensor, adds: bool, rounds: bool
+) -> bool:
     """Whether our kernel took it. Only that takes operands of two dtypes."""
     if isinstance(b, FourBit):
         operand, half = (None, b), a.itemsize == 2
@@ -65,7 +67,7 @@ def _ran(a: Tensor, b: Tensor | FourBit, turns: bool, bias: Tensor | None, out: 
 def multiply(a: Tensor, b: Any, out: Tensor, adds: bool = False, rounds: bool = True) -> Tensor:
     """`out = a b`, or `out += a b`, where `out` is dense. Where our kernel takes it, the dtypes may differ.
 
-    Without `rounds` it is never made in integers: a weight's gradient sums over tokens, whose sizes differ too much.
+    Without `rounds` it is never made in integers. That is for decoding, and for a weight's gradient.
     """
     if _ran(a, b, False, None, out, adds, rounds):
         return out
@@ -116,6 +118,6 @@ def _differentiate(ctx: Any, incoming: Tensor | list[Tensor]) -> tuple[Tensor | 
 _call = register("linear", _forward, _empty_output, _save, _differentiate)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, rounds: bool = True) -> Tensor:
     """`F.linear`, for tensors on a CPU that agree in width. The result has the dtype of x."""
-    return _call(x, weight, bias, True)[0]
+    return _call(x, weight, bias, rounds)[0]

@@ -7,8 +7,8 @@ import torch
 from harness.families import FAMILIES, assert_alike, base, batch, results, stirred, twins, with_lora
 
 import peft_kernels as pk
+from peft_kernels.backends import processor
 from peft_kernels.bench.timing import saved_for_backward
-from peft_kernels.ops import products
 
 pytestmark = pytest.mark.oldest
 ONCE = pytest.mark.on("cpu", "gpu")
@@ -95,8 +95,7 @@ def test_a_bfloat16_model_keeps_its_weights_and_makes_no_product_in_bfloat16(tar
 @pytest.mark.on("cpu")
 def test_a_cpu_with_the_instructions_is_left_to_the_vendor(target, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
-    monkeypatch.setattr(products, "most_float32_rows", lambda: 0)
-    monkeypatch.setattr(products, "cpu_lacks", products.cpu_lacks.__wrapped__)
+    monkeypatch.setattr(processor, "_described", processor._described.__wrapped__)
     results(pk.fuse(with_lora(model=base().bfloat16()), fused_loss=True), batch())
     assert "product" not in target.launched
 

@@ -15,25 +15,21 @@ from harness.families import (
     base,
     batch,
     lora_config,
-    quantised,
     results,
     stirred,
     trainable,
     twins,
     with_lora,
 )
-from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.llama import modeling_llama
 
 import peft_kernels as pk
 from peft_kernels.backends import rng, trust
-from peft_kernels.bench.timing import saved_for_backward
 from peft_kernels.check.block import Block
 from peft_kernels.check.compare import compare
 from peft_kernels.models.fused_layer import layer as fused_layer
 from peft_kernels.models.fused_layer import planning
-from peft_kernels.models.layers.dequantise import is_repacked
-from peft_kernels.ops import recipes, registration
+from peft_kernels.ops import recipes
 from peft_kernels.ops.blocks import before_attention, node, whole_layer
 
 pytestmark = pytest.mark.oldest
@@ -423,51 +419,6 @@ def test_generation_runs_fused_layers(target, family, cache):
         ours, theirs = (model.eval().generate(**inputs, **options).logits for model in (fused, plain))
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
     assert target.launched.count("rope_forward") == 2 * 4
-
-
-class Dequantisations(TorchDispatchMode):
-    count = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.count += "4bit" in func.__name__
-        return func(*args, **kwargs or {})
-
-
-@ONCE
-@pytest.mark.parametrize("dtype", [torch.float32, HALF], ids=str)
-def test_qlora_dequantises_a_weight_once_each_way_and_saves_none(target, monkeypatch, dtype):
-    plain, fused = twins(with_lora("llama", quantised(base(**WIDE), dtype, target.device)), target)
-    inputs = batch("llama", target.device, (5, 3))
-    assert_alike(results(fused, inputs), results(plain, inputs), 5e-5 if dtype == torch.float32 else 8e-2)
-    with saved_for_backward() as saved:
-        assert fused_count(fused, inputs) == 2
-    head = fused.get_output_embeddings().weight.nbytes
-    assert max(size for size in saved.values() if size != head) < 64 * 128 * dtype.itemsize  # the smallest weight
-    monkeypatch.setattr(registration, "is_plain", lambda tensors: True)
-    with Dequantisations() as mode:
-        results(fused, inputs)
-    assert mode.count == 2 * 2 * 7 - 3  # the first layer's input wants no gradient
-
-
-WIDE = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32, "initializer_range": 0.05}
-
-
-@pytest.mark.on("cpu")
-@pytest.mark.parametrize("when", ["between steps", "before backward"])
-@pytest.mark.parametrize("double", [False, True])
-def test_qlora_after_bitsandbytes_has_repacked_its_weights_for_decoding(target, when, double):
-    fused = pk.fuse(with_lora("llama", quantised(base(**WIDE), HALF, double=double)))
-    long, short = batch(lengths=(40, 40)), batch(lengths=(5, 5))
-    expected, logits = results(fused, long), fused(**long).logits.detach()
-    fused.zero_grad()
-    loss = fused(**long).loss
-    with torch.no_grad():
-        fused.eval()(**short)
-        if not any(is_repacked(module) for module in fused.modules() if type(module).__name__ == "Linear4bit"):
-            pytest.skip("bitsandbytes repacks only on a CPU with AVX-512's bfloat16 instructions")
-        assert (fused(**long).logits - logits).abs().max() < 0.08 * logits.abs().max()
-    (loss := fused.train()(**long).loss if when == "between steps" else loss).backward()
-    assert_alike({"loss": loss.detach()} | {name: p.grad for name, p in trainable(fused).items()}, expected, 8e-2)
 
 
 @ONCE

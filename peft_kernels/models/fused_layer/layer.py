@@ -17,6 +17,7 @@ from peft_kernels.models.fused_layer.planning import Plan, Setting, plan_layer
 from peft_kernels.models.fused_layer.reading import Unfused
 from peft_kernels.models.layers.attention import NAMES, Heads, plan_for
 from peft_kernels.models.layers.blocks import is_ordinary
+from peft_kernels.models.layers.matmuls import is_decoding
 from peft_kernels.models.patch import hf_compat, patch_set, torch_compat
 from peft_kernels.models.patch.context import current
 from peft_kernels.models.patch.hf_compat import Arguments
@@ -148,6 +149,8 @@ def _run(layer: nn.Module, x: Tensor, kwargs: Arguments) -> Tensor | str:
     weights, later = plan.before.weights(before, adapter, x), plan.after.weights(after, adapter, x)
     if weights is None or later is None:
         return "the rows have different adapters, with dropout, shared prompts, or beyond the kernels"
+    if is_decoding(x):
+        weights, later = weights._replace(rounds=False), later._replace(rounds=False)
 
     normed = None
     if first.norm is not None and first.norm.rms:

@@ -19,6 +19,7 @@ from peft_kernels.models.adapters.registry import base_modules, chosen
 from peft_kernels.models.layers import dequantise
 from peft_kernels.models.layers.blocks import is_ordinary
 from peft_kernels.models.layers.lora import LoraLayer
+from peft_kernels.models.layers.matmuls import is_decoding
 from peft_kernels.models.patch import dispatch, patch_set
 from peft_kernels.models.patch.patch_set import Fused, Slot
 from peft_kernels.models.spec.probe import LINEARS, shape_of
@@ -84,7 +85,9 @@ class Linear(Fused):
 
     def fused(self, input: Tensor) -> Tensor:
         weight = self.weight if isinstance(self, nn.Linear) else weight_of(self)
-        return self.original(input) if (x := _taken(input, weight)) is None else products.linear(x, weight, self.bias)
+        if (x := _taken(input, weight)) is None:
+            return self.original(input)
+        return products.linear(x, weight, self.bias, not is_decoding(x))
 
 
 class FourBitLinear(Fused):
@@ -102,7 +105,8 @@ class FourBitLinear(Fused):
             self.compute_type_is_set = True
         if (dtype := autocast_dtype(x.device) or self.compute_dtype or x.dtype) not in choice.KERNEL_DTYPES:
             return self.original(x)
-        return four_bit.linear(x.to(dtype), weight, None if self.bias is None else self.bias.to(dtype)).to(x.dtype)
+        bias = None if self.bias is None else self.bias.to(dtype)
+        return four_bit.linear(x.to(dtype), weight, bias, not is_decoding(x)).to(x.dtype)
 
 
 class AdaptedLinear(LoraLayer, Linear):  # type: ignore[misc]  # peft names the input x
@@ -118,6 +122,8 @@ class AdaptedLinear(LoraLayer, Linear):  # type: ignore[misc]  # peft names the 
         update, weight = chosen(self, "lora"), weight_of(self)
         if update is None or MATMUL.get(self) or dispatch.hook_count(update) or type(weight) not in _PLAIN:
             return None
+        if update.magnitude is None and is_decoding(x):
+            return None
         return (update.up.dtype, update.magnitude is None) if weight.device == update.up.device == x.device else None
 
     def projection(self, x: Tensor) -> ops.Projection:
@@ -130,12 +136,15 @@ class AdaptedLinear(LoraLayer, Linear):  # type: ignore[misc]  # peft names the 
     def unfused(self, x: Tensor, *args: object, **kwargs: object) -> Tensor:
         weight, bias, matmul = weight_of(self), self._bias(), MATMUL.get(self)
         if matmul is None or (y := matmul(self, x, weight, bias)) is None:
-            if (update := chosen(self, "lora")) is not None and type(weight) in _PLAIN:
+            update = chosen(self, "lora")
+            if update is not None and type(weight) in _PLAIN and not (update.magnitude is None and is_decoding(x)):
                 return update(x, weight, bias)
             if update is not None and update.magnitude is not None:
                 return update(x, _dora_weight(self, x), bias)
-            taken = _taken(x, weight)
-            y = nn.functional.linear(x, weight, bias) if taken is None else products.linear(taken, weight, bias)
+            if (taken := _taken(x, weight)) is None:
+                y = nn.functional.linear(x, weight, bias)
+            else:
+                y = products.linear(taken, weight, bias, not is_decoding(x))
         return _with_lora(self, x, y)
 
 

@@ -1,11 +1,26 @@
-"""Noting which of the CPU's matmuls a pass made, for `explain`."""
+"""Which of the CPU's matmuls a pass makes, and noting that for `explain`."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
-from peft_kernels.backends import native
+import torch
+from torch import Tensor
+
+from peft_kernels.backends import native, processor
+from peft_kernels.models.patch.context import current
 
 _MULTIPLIERS = ("float32", "bfloat16", "int16 blocks")  # as in csrc/cpu/api.h
+
+
+def is_decoding(x: Tensor) -> bool:
+    """Whether x is one new token for each row, at a precision that allows integers.
+
+    Such a matmul stays in floats, however many rows there are: quantising the weight would take longer than it does.
+    """
+    if torch.is_grad_enabled() or torch.compiler.is_compiling() or not (x.is_cpu and current().cached):
+        return False
+    rounds = x.itemsize == 2 or torch.is_autocast_enabled("cpu") or processor.rounds_float32()
+    return rounds and x.dim() == 3 and x.shape[1] == 1 and processor.current().int16
 
 
 class Matmuls(NamedTuple):

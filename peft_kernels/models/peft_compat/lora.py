@@ -16,6 +16,7 @@ from peft_kernels.models.adapters.registry import Named
 from peft_kernels.models.layers import dequantise
 from peft_kernels.models.layers.linear import dora_fault, weight_of
 from peft_kernels.models.layers.lora import LoraLayer
+from peft_kernels.models.layers.matmuls import is_decoding
 from peft_kernels.models.patch import dispatch
 from peft_kernels.models.patch.dispatch import has_own_forward, hook_count
 from peft_kernels.models.patch.patch_set import is_just, original_class, swap
@@ -144,7 +145,7 @@ def _weight_and_bias(linear: Any) -> tuple[Tensor, Tensor | None]:
 def _projection(layer: Any, name: str, x: Tensor, so_far: Tensor | None = None) -> ops.Projection:
     """One adapter's update, on top of the base layer or of the result `so_far`."""
     weight, bias, base = None, None, layer.base_layer
-    if so_far is None and reads_weight(layer) and base.weight.device == x.device:
+    if so_far is None and reads_weight(layer) and base.weight.device == x.device and not is_decoding(x):
         weight, bias = weight_of(base), base.bias
     elif so_far is None:
         so_far = base(x)

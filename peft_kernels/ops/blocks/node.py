@@ -50,7 +50,7 @@ def forward(
     own = *inputs, *seeds
     if weights.quantised:  # they are no tensors of the call
         return flat(*own, *weights.tensors)
-    key = body, plan, options, inputs[0].shape, saves, weights.gathered
+    key = body, plan, options, inputs[0].shape, saves, weights.gathered, weights.rounds
     return traced.run(backend, key, flat, (*own, *weights.tensors))
 
 

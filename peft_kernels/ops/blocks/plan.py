@@ -122,6 +122,7 @@ class Weights(NamedTuple):
     # A size of 0 means that the matmul unpacks it, and the function then gives a `FourBit`.
     quantised: Mapping[int, tuple[int, Callable[..., Any]]] = {}
     gathered: tuple[Gathered, ...] = ()  # without gradients
+    rounds: bool = True  # as `products.multiply` takes it
 
 
 Seeds = Iterator[Tensor]  # one for each dropout, in the order in which the layer's own modules would draw them

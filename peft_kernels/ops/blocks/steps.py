@@ -58,7 +58,9 @@ class Steps:
     def _weight(self, linear: Linear, x: Tensor) -> Any:
         """A dequantised one is valid until the next, since all of a block's share one buffer."""
         if (weight := self.tensors[linear.weight]) is not None:
-            return weight if weight.dtype is x.dtype or (x.is_cpu and products.may_take(x.dtype)) else weight.to(x.dtype)
+            return (
+                weight if weight.dtype is x.dtype or (x.is_cpu and products.may_take(x.dtype)) else weight.to(x.dtype)
+            )
         size, fill = self.weights.quantised[linear.weight]
         if not size:
             return fill()
@@ -75,7 +77,7 @@ class Steps:
         return lora.Call(x, projections, seed, group.route)
 
     def linears(self, group: Linears, x: Tensor, seeds: Seeds) -> list[Tensor]:
-        rows = x.shape[0]
+        rows, rounds = x.shape[0], self.weights.rounds
         outs = [x.new_empty(rows, linear.out) for linear in group.members]
         if group.updated:
             call = self._lora_call(group, x, next(seeds) if group.drops else None)
@@ -84,9 +86,9 @@ class Steps:
             self.saved += hidden, call.seed
         for index, linear in enumerate(group.members):
             if linear.down == ABSENT:
-                products.project(x, self._weight(linear, x), self.tensors[linear.bias], outs[index])
+                products.project(x, self._weight(linear, x), self.tensors[linear.bias], outs[index], False, rounds)
             elif group.route == "vendor":
-                products.project(x, self._weight(linear, x), None, outs[index], True)
+                products.project(x, self._weight(linear, x), None, outs[index], True, rounds)
             outs[index] = self.gathered(linear.weight, x, outs[index])
         return outs
 
