@@ -268,5 +268,13 @@ PYBIND11_MODULE(_C, m) {
     r.run(set.gathered_weight_grad, gathered_from(r, call), g);
   });
   def("product", [](Reader& r, Set set, Items call) { r.run(set.product, product_from(r, set, call)); });
+  def("unpack_weight", [](Reader& r, Set set, Items weight, Items rest) {
+    LayerProduct p{};
+    Index first;
+    r.read(rest, first, output(p.c, p.M, p.K));
+    if (const Index rows = read_four_bit(r, weight, p); first < 0 || first + p.M > rows || p.K != p.N)
+      throw py::value_error("the weight has no such rows");
+    r.run(set.unpack_weight, p, first);
+  });
   m.def("product_counts", [] { return product_counts; });
 }

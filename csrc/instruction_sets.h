@@ -31,6 +31,7 @@ struct InstructionSet : Kernels {
 };
 
 // Fastest first. "avx512" has all that the processor adds to it, and "avx2" nothing.
+// The bfloat16 instructions have been measured to be faster on AMD's processors alone.
 // Without VNNI, AVX-512's two ports multiply and add integers no faster than floats.
 inline const std::vector<InstructionSet>& supported() {
   static const auto found = [] {
@@ -39,7 +40,8 @@ inline const std::vector<InstructionSet>& supported() {
     const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // F16C came earlier
     if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-      const bool vnni = __builtin_cpu_supports("avx512vnni"), bfloat16 = __builtin_cpu_supports("avx512bf16");
+      const bool vnni = __builtin_cpu_supports("avx512vnni"),
+                 bfloat16 = __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
       sets.push_back({avx512::kernels, "avx512", vnni, vnni, bfloat16, false});
       if (vnni) sets.push_back({avx512::kernels, "avx512_vnni", true, true, false, true});
     }

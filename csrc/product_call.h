@@ -17,6 +17,16 @@ inline Multiplier multiplier_for(const LayerProduct& p, const InstructionSet& se
   return may_round && set.int16 ? Multiplier::int16 : Multiplier::float32;
 }
 
+// Returns the weight's number of rows.
+inline Index read_four_bit(Reader& r, const py::tuple& items, LayerProduct& p) {
+  FourBit& f = p.four_bit;
+  Index rows;
+  r.read(items, f.codes, f.values, f.scales, f.scale_codes, f.scale_values, f.offset, f.shift, f.scale_shift, rows, p.N,
+         p.weight.dtype);
+  p.weight.row = p.N, p.turned = false;
+  return rows;
+}
+
 inline LayerProduct product_from(Reader& r, const InstructionSet& set, const py::tuple& call) {
   LayerProduct p{};
   Index depth, rows, cols;
@@ -24,11 +34,7 @@ inline LayerProduct product_from(Reader& r, const InstructionSet& set, const py:
   py::object four_bit;
   r.read(call, input(p.a, p.M, p.K), Turnable{p.weight, depth, p.N, p.turned}, four_bit, transposes, p.bias,
          output(p.c, rows, cols), p.adds, may_round);
-  if (FourBit& f = p.four_bit; !four_bit.is_none()) {
-    r.read(four_bit.cast<py::tuple>(), f.codes, f.values, f.scales, f.shift, f.scale_codes, f.scale_values,
-           f.scale_shift, f.offset, depth, p.N, p.weight.dtype);
-    p.weight.row = p.N, p.turned = false;
-  }
+  if (!four_bit.is_none()) depth = read_four_bit(r, four_bit, p);
   if (transposes) std::swap(depth, p.N), p.turned = !p.turned;
   if (depth != p.K || rows != p.M || cols != p.N) {
     const py::str message("a matmul of [{}, {}] and [{}, {}] does not give [{}, {}]");

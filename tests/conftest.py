@@ -136,7 +136,7 @@ def poisoned_memory(monkeypatch):
 @pytest.fixture
 def our_products(monkeypatch):
     monkeypatch.setattr(products, "may_take", lambda dtype: True)
-    monkeypatch.setattr(products, "takes", lambda rows, weight: True)
+    monkeypatch.setattr(products, "takes", lambda rows, weight, rounds=True: True)
 
 
 @pytest.fixture

@@ -175,8 +175,7 @@ struct LossOutput {
 // Under double quantisation, that of block b is scale_values[scale_codes[b]] * scales[b >> scale_shift] + offset.
 struct FourBit {
   const uint8_t *codes, *scale_codes;  // null for a dense weight, and without double quantisation
-  const float *values, *scales, *scale_values;
-  float offset;
+  const float *values, *scales, *scale_values, *offset;
   Index shift, scale_shift;
 };
 
@@ -244,6 +243,7 @@ struct Kernels {
   void (*cross_entropy_backward)(const CrossEntropy&, const Chunk&, const float* lse, const float* d_losses,
                                  int threads);
   void (*product)(const LayerProduct&, int threads);
+  void (*unpack_weight)(const LayerProduct&, Index first, int threads);  // c gets M rows of the weight, from `first`
   void (*gathered_through)(const Gathered&, const GatheredPass&, int threads);
   void (*gathered_weight_grad)(const Gathered&, const GatheredGrad&, int threads);
 };

@@ -14,7 +14,14 @@ namespace pk::PK_ISA {
 
 constexpr Index PANEL = NV * W;  // columns of a block of results
 constexpr Index SLAB = 64;       // columns of a tile, which stays in the first-level cache
+constexpr Index UNIT = 16;       // columns that are shared out, and judged, together
 constexpr Index PAIRS = BLOCK / 2;
+
+// Rounding the operands moves a sum by about 2^14, and one of normal values is about 2^27. Where none of a unit's
+// reaches 2^24 of its largest scale, large values have met small ones, and the results would be worse than bfloat16's.
+inline float least_result(const float* scales, Index width) {
+  return 0x1p24f * largest(W < width ? max(load(scales), load(scales + W)) : load(scales));
+}
 
 constexpr Index rows_in_registers(bool vnni) { return vnni ? MR : 4; }
 
@@ -24,6 +31,24 @@ struct BlockProduct {
   const float *b, *b_scales, *b_terms;  // rows are PANEL apart
   float* sums;                          // rows are SLAB apart
   const float* next;                    // this call's share of the next rows of `a`, to fetch
+  uint8_t* redo;  // for each row. From bit `unit` on, one is set for each UNIT columns that were left to floats
+  Index unit;
+  const float* least;  // result of each unit in the tile
+
+  PK_INLINE BlockProduct next_panel(Index rows) const {
+    return {pairs,
+            a,
+            a_scales,
+            a_terms,
+            b + PANEL * PAIRS,
+            b_scales + PANEL,
+            b_terms + PANEL,
+            sums + PANEL,
+            next + rows * PAIRS * PANEL / SLAB,
+            redo,
+            unit + PANEL / UNIT,
+            least};
+  }
 };
 
 PK_INLINE Words multiply_pairs(Vec a, Vec b) { return (Words)PK_X86(madd_epi16)((Register)a, (Register)b); }
@@ -103,14 +128,26 @@ void block_kernel(const BlockProduct& p) {
       }
     }
   }
+  constexpr int IN_UNIT = W < UNIT ? VECTORS : 1;
   float* const sums = p.sums;
-  const float *const a_scales = p.a_scales, *const b_scales = p.b_scales;
+  const float *const a_scales = p.a_scales, *const b_scales = p.b_scales, *const least = p.least + p.unit;
 #pragma GCC unroll 6
   for (int i = 0; i < ROWS; ++i)
 #pragma GCC unroll 4
-    for (int j = 0; j < VECTORS; ++j) {
-      const Vec part = __builtin_convertvector((Ints)acc[i][j], Vec) * load(b_scales + j * W);
-      store(sums + i * SLAB + j * W, PK_X86(fmadd_ps)(part, splat(a_scales[i]), load(sums + i * SLAB + j * W)));
+    for (int first = 0; first < VECTORS; first += IN_UNIT) {
+      Vec parts[IN_UNIT];
+#pragma GCC unroll 2
+      for (int j = 0; j < IN_UNIT; ++j)
+        parts[j] = __builtin_convertvector((Ints)acc[i][first + j], Vec) * load(b_scales + (first + j) * W);
+      if (__builtin_expect(!bits(max(abs(parts[0]), abs(parts[IN_UNIT - 1])) >= least[first]), 0)) {
+        if (a_scales[i] != 0) p.redo[i] |= 1 << (p.unit + first);
+        continue;
+      }
+#pragma GCC unroll 2
+      for (int j = 0; j < IN_UNIT; ++j) {
+        float* const to = sums + i * SLAB + (first + j) * W;
+        store(to, PK_X86(fmadd_ps)(parts[j], splat(a_scales[i]), load(to)));
+      }
     }
 }
 

@@ -8,6 +8,6 @@ extern const Kernels kernels{attention_forward,    attention_backward,     low_r
                              activate_backward,    add_norm_forward,       add_norm_backward,
                              rope_forward,         rope_backward,          cross_entropy_forward,
                              cross_entropy_finish, cross_entropy_backward, product,
-                             gathered_through,     gathered_weight_grad};
+                             unpack_weight,        gathered_through,       gathered_weight_grad};
 
 }  // namespace pk::PK_ISA

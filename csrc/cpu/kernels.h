@@ -23,6 +23,7 @@ void cross_entropy_forward(const CrossEntropy&, const Chunk&, const Running&, co
 void cross_entropy_finish(const CrossEntropy&, const Running&, const LossOutput&, int threads);
 void cross_entropy_backward(const CrossEntropy&, const Chunk&, const float* lse, const float* d_losses, int threads);
 void product(const LayerProduct&, int threads);
+void unpack_weight(const LayerProduct&, Index first, int threads);
 void product_in_int16(const LayerProduct&, int threads);  // with AVX2 or more
 void gathered_through(const Gathered&, const GatheredPass&, int threads);
 void gathered_weight_grad(const Gathered&, const GatheredGrad&, int threads);

@@ -73,7 +73,7 @@ class LayerWeight {
   static PK_INLINE float scale_of(const FourBit& four, Index block) {
     if (!four.scale_codes) return four.scales[block];
     volatile float product = four.scale_values[four.scale_codes[block]] * four.scales[block >> four.scale_shift];
-    return product + four.offset;  // bitsandbytes does not fuse the two
+    return product + *four.offset;  // bitsandbytes does not fuse the two
   }
 
   template <class Stored>

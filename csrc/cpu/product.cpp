@@ -72,6 +72,14 @@ void dot_products(const LayerProduct& p, int threads) {
 
 }  // namespace
 
+void unpack_weight(const LayerProduct& p, Index first, int threads) {
+  const LayerWeight weight(p);
+  parallel(threads, p.M, [&](Tasks& tasks) {
+    const Scratch row(1, p.N);
+    for (Index i; tasks.next(i);) weight.load(first + i, 0, 1, p.N, row), store_rows(row, 1, p.N, rows_of(p.c).from(i));
+  });
+}
+
 void product(const LayerProduct& p, int threads) {
   if constexpr (W > 4)
     if (p.multiplier == Multiplier::int16) return product_in_int16(p, threads);

@@ -11,7 +11,6 @@
 namespace pk::PK_ISA {
 namespace {
 
-constexpr Index UNIT = 16;       // in which columns are shared out
 constexpr Index TALLEST = 1024;  // rows that share one quantising of the weight
 
 // Some rows of the left operand in integers, block after block.
@@ -32,8 +31,8 @@ class Band {
     parallel_for(rows * p_.K > 32768 ? threads : 1, cdiv(rows, W), [&](Index group) {
       const Index row = group * W, count = min(W, rows - row);
       for (Index block = 0; block < blocks; ++block) {
-        *wide(block, row) =
-            quantise_rows(source(block, row), count, depth(block), {values(block, row), PAIRS}, scales(block, row));
+        *wide(block, row) = quantise_rows(source(block, row), count, depth(block), BlockScales::LEAST_IN_INPUT,
+                                          {values(block, row), PAIRS}, scales(block, row));
         for (Index i = row; !p_.vnni && i < row + count; ++i)
           *(uint32_t*)terms(block, i) = term_of_row(values(block, i), pairs(block));
       }
@@ -47,6 +46,8 @@ class Band {
   float* scales(Index block, Index row) const { return scales_ + block * height_ + row; }
   float* terms(Index block, Index row) const { return terms_ + block * height_ + row; }
   uint32_t* wide(Index block, Index row) const { return (uint32_t*)(float*)wide_ + (block * height_ + row) / W; }
+
+  bool is_wide(Index block, Index row) const { return *wide(block, row) >> (row & (W - 1)) & 1; }
 
   const Index step, blocks;
   Index begin = 0, rows = 0;
@@ -78,36 +79,7 @@ class Worker {
       ahead_.clear();
       if (last && early) next = claim();
       expect(last ? next : task, last ? 0 : block + 1);
-      const uint64_t wide_columns = p_.turned ? quantise_turned(block) : quantise_straight(block);
-      const Index pairs = band_.pairs(block), height = rows_in_registers(p_.vnni);
-      for (Index col = 0; !p_.vnni && col < task.width; col += W)
-        store(terms_ + col, (Vec)terms_of_columns(pairs_at(col), pairs));
-      const Index pieces = cdiv(p_.turned ? task.width * 4 : BLOCK, cdiv(task.rows, height));
-      const bool in_floats = wide_columns || has_wide_rows(block);
-      for (Index row = 0; row < task.rows; row += height) {
-        const Index rows = min(height, task.rows - row), first = task.first + row;
-        ahead_.advance(pieces);
-        if (block == 0) fill_zero(sums().from(row), rows, task.width);
-        if (last) expect_results(row, rows);
-        const float *const a = band_.values(block, first), *const scales = band_.scales(block, first),
-                           *const terms = band_.terms(block, first);
-        for (Index col = 0; col < task.width; col += PANEL) {
-          const BlockProduct part{pairs,
-                                  a,
-                                  scales,
-                                  terms,
-                                  pairs_at(col).data,
-                                  scales_ + col,
-                                  terms_ + col,
-                                  sums().row(row) + col,
-                                  a + height * (PAIRS + col * PAIRS / SLAB)};
-          const Index vectors = cdiv(task.width - col, W);
-          W == 16 || p_.vnni ? multiply_block<true>(part, rows, vectors) : multiply_block<W == 16>(part, rows, vectors);
-        }
-        if (last && !in_floats) emit(row, rows);
-      }
-      if (in_floats) add_wide_blocks(block, wide_columns);
-      if (last && in_floats) emit(0, task.rows);
+      add_block(block, last);
     }
     return early ? next : claim();
   }
@@ -137,7 +109,7 @@ class Worker {
     for (Index col = 0; col < task_.width; col += W) {
       const Index count = min(W, task_.width - col);
       const Rows from = weight_.tile(task_.col + col, block * band_.step, count, depth, floats.as_rows());
-      wide |= uint64_t(quantise_rows(from, count, depth, pairs, scales_ + col)) << col;
+      wide |= uint64_t(quantise_rows(from, count, depth, BlockScales::LEAST_IN_WEIGHT, pairs, scales_ + col)) << col;
       pack_transposed(pairs.as_rows(), count, round_up(cdiv(depth, 2), W), pairs_at(col));
     }
     return wide;
@@ -152,18 +124,51 @@ class Worker {
     return wide;
   }
 
-  bool is_wide(Index block, Index row) const {
-    return *band_.wide(block, task_.first + row) >> (task_.first + row) % W & 1;
+  void add_block(Index block, bool last) {
+    const uint64_t wide_columns = p_.turned ? quantise_turned(block) : quantise_straight(block);
+    const Index pairs = band_.pairs(block), height = rows_in_registers(p_.vnni), width = task_.width;
+    for (Index col = 0; !p_.vnni && col < width; col += W)
+      store(terms_ + col, (Vec)terms_of_columns(pairs_at(col), pairs));
+    float least[SLAB / UNIT];
+    for (Index col = 0; col < width; col += UNIT)
+      least[col / UNIT] = least_result(scales_ + col, min(UNIT, width - col));
+    const Index pieces = cdiv(p_.turned ? width * 4 : BLOCK, cdiv(task_.rows, height));
+    Index finished = 0;  // rows before the first that needs floats
+    for (Index row = 0; row < task_.rows; row += height) {
+      const Index rows = min(height, task_.rows - row), first = task_.first + row;
+      ahead_.advance(pieces);
+      if (block == 0) fill_zero(sums().from(row), rows, width);
+      if (last) expect_results(row, rows);
+      for (Index i = 0; i < rows; ++i) redo_[row + i] = band_.is_wide(block, first + i) ? 0xFF : 0;
+      const float* const a = band_.values(block, first);
+      BlockProduct part{pairs,
+                        a,
+                        band_.scales(block, first),
+                        band_.terms(block, first),
+                        tile_,
+                        scales_,
+                        terms_,
+                        sums().row(row),
+                        a + height * PAIRS,
+                        redo_ + row,
+                        0,
+                        least};
+      for (Index col = 0; col < width; col += PANEL, part = part.next_panel(height)) {
+        const Index vectors = cdiv(width - col, W);
+        W == 16 || p_.vnni ? multiply_block<true>(part, rows, vectors) : multiply_block<W == 16>(part, rows, vectors);
+      }
+      bool whole = finished == row && !wide_columns;
+      for (Index i = 0; i < rows; ++i) whole &= !redo_[row + i];
+      if (whole) finished += rows;
+      if (whole && last) emit(row, rows);
+    }
+    if (finished == task_.rows) return;
+    add_in_floats(block, wide_columns);
+    if (last) emit(finished, task_.rows - finished);
   }
 
-  bool has_wide_rows(Index block) const {
-    for (Index row = task_.first / W * W; row < task_.first + task_.rows; row += W)
-      if (*band_.wide(block, row)) return true;
-    return false;
-  }
-
-  // What the integers left out: the wide rows, and the wide columns of the others.
-  void add_wide_blocks(Index block, uint64_t wide_columns) {
+  // What the integers left out: the wide columns, and each row's marked units.
+  void add_in_floats(Index block, uint64_t wide_columns) {
     constexpr Index RUN = 4 * MR;
     const Index depth = band_.depth(block), width = task_.width;
     const Panels panels = Matrix{floats_, SLAB};  // as `quantise_straight` leaves it
@@ -176,16 +181,16 @@ class Worker {
     for (Index row = 0; row < task_.rows;) {
       Index chosen[RUN], count = 0;
       for (; row < task_.rows && count < RUN; ++row) {
-        if (!wide_columns && !is_wide(block, row)) continue;
+        if (!wide_columns && !redo_[row]) continue;
         load_rows(band_.source(block, task_.first + row), 1, depth, {left + count * BLOCK, 0});
         chosen[count++] = row;
       }
       if (count) multiply_panel(count, width, depth, Matrix{left, BLOCK}, panels, {results, SLAB}, {}, nullptr);
       for (Index i = 0; i < count; ++i) {
-        const uint64_t wanted = is_wide(block, chosen[i]) ? ~uint64_t(0) : wide_columns;
         float* const to = sums().row(chosen[i]);
         for (Index col = 0; col < width; col += W) {
-          const Ints where = ((Words{} + uint32_t(wanted >> col)) >> (Words)lanes() & 1) != 0;
+          const uint32_t wanted = redo_[chosen[i]] >> col / UNIT & 1 ? ~0u : uint32_t(wide_columns >> col);
+          const Ints where = ((Words{} + wanted) >> (Words)lanes() & 1) != 0;
           store(to + col, where ? load(to + col) + load(results + i * SLAB + col) : load(to + col));
         }
       }
@@ -217,6 +222,7 @@ class Worker {
   const LayerWeight weight_;
   const Buffer tile_, floats_, sums_;
   alignas(64) float scales_[SLAB], terms_[SLAB];
+  uint8_t redo_[TALLEST];
   Task task_{};
   Lookahead ahead_;
 };

@@ -26,9 +26,9 @@ typedef __m256i Register;
 class BlockScales {
  public:
   static constexpr float NORM = 46300, LARGEST = 16383;  // rounding adds up to sqrt(BLOCK) / 2 to a norm
-  // A block is wide if its integers' mean size is under LEAST. Zeros do not count, and none counts for more than MOST,
-  // so outliers cannot hide that they have left the others only a few bits.
-  static constexpr int32_t LEAST = 32, MOST = 255;
+  // A block is wide if its integers' mean size is under some least one. Zeros do not count, and none counts for more
+  // than MOST. Activations often have long tails that do no harm, so for them the results are judged too.
+  static constexpr int32_t LEAST_IN_INPUT = 16, LEAST_IN_WEIGHT = 160, MOST = 255;
 
   // Infinities and NaN are out of range too.
   BlockScales(Vec squares, Vec largest)
@@ -44,11 +44,11 @@ class BlockScales {
 
   // Stores the scales, and returns a bit for each wide block. Few blocks need their values counted.
   template <class Count>
-  PK_INLINE uint32_t finish(Ints sizes, Index depth, float* scales, Count count_nonzeros) const {
-    Ints fits = in_range_ & (sizes >= int32_t(LEAST * depth)), empty{};
+  PK_INLINE uint32_t finish(Ints sizes, int32_t least, Index depth, float* scales, Count count_nonzeros) const {
+    Ints fits = in_range_ & (sizes >= int32_t(least * depth)), empty{};
     if (bits(~fits)) {
       const Ints nonzeros = count_nonzeros();
-      fits = in_range_ & (sizes >= LEAST * nonzeros), empty = nonzeros == 0;
+      fits = in_range_ & (sizes >= least * nonzeros), empty = nonzeros == 0;
     }
     store(scales, keep(fits, 1.0f / factors));
     return bits(~(fits | empty));
@@ -108,7 +108,7 @@ PK_INLINE Shorts quantised(Vec even, Vec odd, Vec factors) {
 }
 
 // Each of up to W rows is a block. A row of `to` gets its pairs, and zeros up to a whole vector.
-inline uint32_t quantise_rows(Rows from, Index rows, Index depth, Matrix to, float* scales) {
+inline uint32_t quantise_rows(Rows from, Index rows, Index depth, int32_t least, Matrix to, float* scales) {
   uint32_t wide = 0;
   with_type(from.dtype, [&](auto type) {
     constexpr Index size = sizeof(typename decltype(type)::Raw) / W;
@@ -142,7 +142,7 @@ inline uint32_t quantise_rows(Rows from, Index rows, Index depth, Matrix to, flo
       });
       sums[i] = __builtin_convertvector(BlockScales::widen_sums(sizes), Vec);
     }
-    wide = blocks.finish(__builtin_convertvector(sum_each(sums), Ints), depth, scales, [&] {
+    wide = blocks.finish(__builtin_convertvector(sum_each(sums), Ints), least, depth, scales, [&] {
       for (Index i = 0; i < W; ++i) sums[i] = Vec{};
       for (Index i = 0; i < rows; ++i)
         for_each(
@@ -153,7 +153,7 @@ inline uint32_t quantise_rows(Rows from, Index rows, Index depth, Matrix to, flo
   return wide;
 }
 
-// Each of W columns is a block. `to` gets a vector for every two rows.
+// Each of W columns of a weight is a block. `to` gets a vector for every two rows.
 inline uint32_t quantise_columns(Matrix from, Index depth, Matrix to, float* scales) {
   const Index padded = round_up(depth, 4);
   for (Index k = depth; k < padded; ++k) store(from.row(k), Vec{});
@@ -172,7 +172,7 @@ inline uint32_t quantise_columns(Matrix from, Index depth, Matrix to, float* sca
     store(to.row(k / 2), (Vec)pairs);
     sizes += BlockScales::sizes(pairs);
   }
-  return blocks.finish(BlockScales::widen_sums(sizes), depth, scales, [&] {
+  return blocks.finish(BlockScales::widen_sums(sizes), BlockScales::LEAST_IN_WEIGHT, depth, scales, [&] {
     Ints nonzeros{};
     for (Index k = 0; k < depth; ++k) nonzeros -= load(from.row(k)) != 0.0f;
     return nonzeros;

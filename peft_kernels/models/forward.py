@@ -18,7 +18,7 @@ from peft_kernels.backends.choice import requested_backend
 from peft_kernels.models.adapters import mixed_batch
 from peft_kernels.models.adapters.registry import base_modules
 from peft_kernels.models.batch import by_module, distinct_rows, plan, positions, sequences, sharing, survey, unpadding
-from peft_kernels.models.layers import attention, linear, lm_head, trl_head
+from peft_kernels.models.layers import attention, linear, lm_head, matmuls, trl_head
 from peft_kernels.models.layers.masks import TAKE_A_MASK
 from peft_kernels.models.layers.own_attention import OwnAttention
 from peft_kernels.models.patch import checkpointing, configs, context, hf_compat, torch_compat
@@ -50,8 +50,8 @@ def begin_call(module: nn.Module, args: Args, kwargs: Arguments) -> tuple[Args, 
         ctx = ctx._replace(task_ids=kwargs.pop(TASK_IDS))
     default = ctx.weights or (isinstance(module, PreTrainedModel) and module.config.output_attentions)
     weights = bool(kwargs.get("output_attentions", default) or "attentions" in hf_compat.collected())
-    cached = ctx.cached or any(kwargs.get(name) is not None for name in hf_compat.CACHE_NAMES)
-    context.enter(module, ctx._replace(backend=requested_backend(), weights=weights, cached=cached))
+    decodes = ctx.decodes or matmuls.decodes(args, kwargs)
+    context.enter(module, ctx._replace(backend=requested_backend(), weights=weights, decodes=decodes))
     return args, kwargs
 
 

@@ -7,6 +7,7 @@ from peft_kernels import ops
 from peft_kernels.nn.adapter import Scale, check_options, initialise, make_scale
 from peft_kernels.ops.arguments import check_count, check_flag
 from peft_kernels.ops.dora import Dora, Quantised, dora_linears, weight_norm
+from peft_kernels.ops.products import FourBit
 
 
 class LoRAUpdate(nn.Module):
@@ -51,7 +52,7 @@ class LoRAUpdate(nn.Module):
             nn.init.ones_(self.magnitude)
 
     @torch.no_grad()
-    def reset_magnitude(self, weight: Tensor) -> None:
+    def reset_magnitude(self, weight: Tensor | FourBit) -> None:
         """Set DoRA's magnitude to the norms of the updated weight's rows, so that it scales none."""
         if self.magnitude is None:
             raise ValueError("this update has no magnitude; make it with dora=True")

@@ -5,7 +5,7 @@ every call: nothing tells of a weight that was changed through `.data`.
 """
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from peft_kernels.backends import choice, rng, trust
-from peft_kernels.ops import products
+from peft_kernels.ops import four_bit, products
 from peft_kernels.ops.activate import library, reference
 from peft_kernels.ops.activate.call import Call
 from peft_kernels.ops.arguments import (
@@ -28,6 +28,7 @@ from peft_kernels.ops.arguments import (
 )
 from peft_kernels.ops.lora_linear.api import seeded_lora_linears
 from peft_kernels.ops.lora_linear.call import Projection
+from peft_kernels.ops.products import FourBit
 from peft_kernels.ops.registration import register
 
 _TINY = 1e-20  # in place of a divisor of zero
@@ -39,6 +40,7 @@ class Quantised(NamedTuple):
 
     dequantise: Callable[[], Tensor]  # as [out, in]
     dtype: torch.dtype  # of its matmuls, without autocast
+    packed: FourBit | None = None  # where the CPU's kernels read it, and it is not dequantised at all
 
 
 class Dora(NamedTuple):
@@ -58,16 +60,25 @@ class Dora(NamedTuple):
     scale: float = 1.0
     dropout: float = 0.0
     scales_base: bool = True  # False makes `d weight^T` from the weight, even without dropout
+    rounds: bool = True  # as `products.multiply` takes it
+
+
+def _block_rows(down: Tensor, up: Tensor) -> int:
+    return max(min((_CPU_BLOCK if down.is_cpu else _GPU_BLOCK) // down.shape[-1], up.shape[0] // 2), 1)
 
 
 def _norm(weight: Tensor, down: Tensor, up: Tensor, scale: float) -> list[Tensor]:
+    is_wide = weight.dtype == torch.promote_types(down.dtype, torch.float32)
+    return _norm_of_blocks([weight] if is_wide else weight.split(_block_rows(down, up)), down, up, scale)
+
+
+def _norm_of_blocks(blocks: Iterable[Tensor], down: Tensor, up: Tensor, scale: float) -> list[Tensor]:
     """By rows, `|W + s B A|² = |W|² + <B, 2 s W A^T + s² B A A^T>`."""
-    wide, (out, width) = torch.promote_types(down.dtype, torch.float32), weight.shape
+    wide = torch.promote_types(down.dtype, torch.float32)
     down, up = down.to(wide), up.to(wide)
-    most = min((_CPU_BLOCK if weight.is_cpu else _GPU_BLOCK) // width, out // 2)
     lengths, crossed = [], []
     with torch.autocast(down.device.type, enabled=False) if autocast_dtype(down.device) else contextlib.nullcontext():
-        for block in [weight] if weight.dtype == wide else weight.split(max(most, 1)):
+        for block in blocks:
             block = block.to(wide)
             lengths.append(torch.linalg.vector_norm(block, dim=1))
             crossed.append(F.linear(block, down))
@@ -83,15 +94,17 @@ def _empty_norm(weight: Tensor, down: Tensor, up: Tensor, scale: float) -> list[
 _norm_op = register("dora_norm", _norm, _empty_norm)  # a compiler would unroll the blocks
 
 
-def weight_norm(weight: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
+def weight_norm(weight: Tensor | FourBit, down: Tensor, up: Tensor, scale: float) -> Tensor:
     """The norm of each row of `weight + scale * up down`, in float32 at least. No tensor of that size is made."""
+    if isinstance(weight, FourBit):
+        return _norm_of_blocks(four_bit.blocks(weight, _block_rows(down, up)), down.detach(), up.detach(), scale)[0]
     check_tensor("weight", weight, down.device, FLOATS)
     check_shape("weight", weight, "out, in", up.shape[0], down.shape[-1])
     run = _norm_op if torch.compiler.is_compiling() and not choice.is_traced() else _norm
     return run(weight.detach(), down.detach(), up.detach(), scale)[0]
 
 
-def gain(weight: Tensor, down: Tensor, up: Tensor, magnitude: Tensor, scale: float) -> Tensor:
+def gain(weight: Tensor | FourBit, down: Tensor, up: Tensor, magnitude: Tensor, scale: float) -> Tensor:
     """`magnitude / norm`. The norm is rounded as the magnitude was, so that a new layer's gain is exactly 1."""
     norm = weight_norm(weight, down, up, scale)
     check_tensor("magnitude", magnitude, down.device, FLOATS)
@@ -148,10 +161,10 @@ def _scaled(z: Tensor, gain: Tensor, shift: Tensor | None, dtype: torch.dtype) -
     return (z * gain if shift is None else torch.addcmul(shift, z, gain)).to(dtype)
 
 
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, rounds: bool = True) -> Tensor:
     eager = not torch.compiler.is_compiling() and choice.requested_backend() in ("auto", "cpu")
     ours = eager and products.takes(x.shape[:-1].numel(), weight)
-    return (products.linear if ours else F.linear)(x, weight, bias)
+    return products.linear(x, weight, bias, rounds) if ours else F.linear(x, weight, bias)
 
 
 class _QuantisedLinear(torch.autograd.Function):
@@ -165,15 +178,21 @@ class _QuantisedLinear(torch.autograd.Function):
         return _linear(d_y, ctx.dequantise().to(d_y.dtype).T), None, None
 
 
-def _matmul(layer: Dora, weight: Tensor, x: Tensor) -> Callable[[Tensor, Tensor | None], Tensor]:
+def _matmul(layer: Dora, weight: Any, x: Tensor) -> Callable[[Tensor, Tensor | None], Tensor]:
     """`F.linear` by the layer's weight, which is cast once. A quantised layer's result has the dtype of x."""
     if not isinstance(source := layer.weight, Quantised):
         weight = operand("weight", weight, first := operand("x", x))
-        return lambda x, bias: _linear(x.to(first.dtype), weight, None if bias is None else bias.to(first.dtype))
-    weight = weight.to(autocast_dtype(x.device) or source.dtype)
+        return lambda x, bias: _linear(
+            x.to(first.dtype), weight, None if bias is None else bias.to(first.dtype), layer.rounds
+        )
+    dtype = autocast_dtype(x.device) or source.dtype
+    weight = source.packed or weight.to(dtype)
 
     def linear(rows: Tensor, bias: Tensor | None) -> Tensor:
-        y = _QuantisedLinear.apply(rows.to(weight.dtype), weight, source.dequantise)
+        if source.packed:
+            y = four_bit.linear(rows.to(dtype), weight, None, layer.rounds)
+        else:
+            y = _QuantisedLinear.apply(rows.to(dtype), weight, source.dequantise)
         return (y if bias is None else y + bias).to(x.dtype)
 
     return linear
@@ -189,7 +208,7 @@ def _dropped(x: Tensor, seed: Tensor, rate: float) -> Tensor:
     return (reference.activate(call) if name == "reference" else library.activate(call, name)).view(x.shape)
 
 
-def _projection(x: Tensor, layer: Dora, weight: Tensor, g: Tensor, seed: Tensor | None) -> Projection:
+def _projection(x: Tensor, layer: Dora, weight: Any, g: Tensor, seed: Tensor | None) -> Projection:
     """The terms without the update are its base. The gain goes into `up`, so a float32 update stays in float32."""
     base, bias = layer.base, layer.bias
     if base is not None and seed is None and layer.scales_base:
@@ -220,7 +239,7 @@ def dora_linears(x: Tensor, layers: Sequence[Dora], results_are_kept: bool = Fal
     projections, gains = [], {}
     for index, layer in enumerate(layers):
         check_shape("down", layer.down, "rank, in", None, x.shape[-1])
-        weight = layer.weight.dequantise() if isinstance(layer.weight, Quantised) else layer.weight
+        weight = own.packed or own.dequantise() if isinstance(own := layer.weight, Quantised) else own
         g = gain(weight, layer.down, layer.up, layer.magnitude, layer.scale)
         if layer.bias is not None:
             check_shape("bias", layer.bias, "out", len(g))

@@ -21,11 +21,11 @@ class FourBit(NamedTuple):
     codes: Tensor
     values: Tensor
     scales: Tensor
-    shift: int
     scale_codes: Tensor | None
     scale_values: Tensor | None
+    offset: Tensor | None
+    shift: int
     scale_shift: int
-    offset: float
     rows: int
     cols: int
     dtype_code: int  # to which its elements are rounded
@@ -43,11 +43,12 @@ def may_take(dtype: torch.dtype) -> bool:
     return (dtype in own.lacks or ahead_of_onednn) and native.fault() is None
 
 
-def takes(rows: int, weight: Tensor) -> bool:
+def takes(rows: int, weight: Tensor, rounds: bool = True) -> bool:
     """Whether our kernel makes the product of so many rows with this weight."""
     if not (weight.is_cpu and may_take(weight.dtype)):
         return False
-    return weight.itemsize == 2 or 4 < rows <= processor.current().most_float32_rows or processor.rounds_float32()
+    ahead = weight.itemsize == 2 or 4 < rows <= processor.current().most_float32_rows
+    return ahead or (rounds and processor.rounds_float32())
 
 
 def _ran(
@@ -56,7 +57,7 @@ def _ran(
     """Whether our kernel took it. Only that takes operands of two dtypes."""
     if isinstance(b, FourBit):
         operand, half = (None, b), a.itemsize == 2
-    elif b.is_cpu and (takes(a.shape[0], b) or a.dtype != b.dtype) and a.numel() and b.numel():
+    elif b.is_cpu and (takes(a.shape[0], b, rounds) or a.dtype != b.dtype) and a.numel() and b.numel():
         operand, half = (b, None), 2 in (a.itemsize, b.itemsize)  # type: ignore[assignment]
     else:
         return False

@@ -53,12 +53,9 @@ class Earlier:
         """The head goes on where it has all the labels, and then keeps those that the new rows lack."""
         pairs = list(zip(data.tasks, self.spec.tasks, strict=False))
         fits = data.kind == "regression" or all(set(new.labels) <= set(old.labels) for new, old in pairs)
-        same = [task.name for task in data.tasks] == [task.name for task in self.spec.tasks] or len(data.tasks) == len(
-            self.spec.tasks
-        ) == 1
-        self.keeps_head = (data.kind == self.spec.kind and same and fits) or (
-            self.spec.writes and not data.tasks[0].labels
-        )
+        names, old_names = [task.name for task in data.tasks], [task.name for task in self.spec.tasks]
+        same = data.kind == self.spec.kind and (names == old_names or len(names) == len(old_names) == 1)
+        self.keeps_head = (same and fits) or (self.spec.writes and not data.tasks[0].labels)
         if not self.keeps_head:
             say(f"{self.folder.path} has other labels or another task, so its adapter goes on with a new head")
         for new, old in pairs if self.keeps_head and data.kind != "regression" else ():

@@ -209,7 +209,7 @@ def test_a_hook_on_a_part_that_is_read_runs_and_is_listed(target, path, part):
 @pytest.mark.parametrize("dropout", [0.0, 0.3])
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("bits", [4, 8])
-def test_a_quantised_weight_is_dequantised_once_and_not_saved(target, monkeypatch, bits, autocast, dropout):
+def test_a_quantised_weight_is_dequantised_at_most_once_and_not_saved(target, monkeypatch, bits, autocast, dropout):
     def load():
         torch.manual_seed(0)
         model = quantised(base("qwen2", hidden_size=64, intermediate_size=128), torch.float32, target.device, bits=bits)
@@ -227,7 +227,7 @@ def test_a_quantised_weight_is_dequantised_once_and_not_saved(target, monkeypatc
         ):
             out = layer(x)
         if model is fused:
-            assert dequantised.call_count == 1 and ran(target, "lora") == 1
+            assert dequantised.call_count == (bits == 8 or target.backend == "triton") and ran(target, "lora") == 1
             assert not {n * layer.in_features * layer.out_features for n in (2, 4)} & set(saved.values())
         found.append((out, *torch.autograd.grad(out.sum(), [x, *(p for p in layer.parameters() if p.requires_grad)])))
     for ours, theirs in zip(*found, strict=True):

@@ -8,9 +8,10 @@ from peft_kernels.backends import native
 from peft_kernels.check.compare import evaluate
 from peft_kernels.check.problems import Attention, Lora, LowRank
 
-HALF, HAS_THEM = torch.bfloat16, torch.cpu.get_capabilities().get("avx512_bf16")
+HALF, FOUND = torch.bfloat16, torch.cpu.get_capabilities()
+HAS_THEM = FOUND.get("avx512_bf16") and FOUND["cpu_name"].startswith("AMD")
 pytestmark = [
-    pytest.mark.skipif(not HAS_THEM or "avx512" not in native.instruction_sets(), reason="needs those instructions"),
+    pytest.mark.skipif(not HAS_THEM or "avx512" not in native.instruction_sets(), reason="needs AMD's"),
     pytest.mark.parametrize("target", native.instruction_sets()[:1], indirect=True),
     pytest.mark.usefixtures("poisoned_memory"),
     pytest.mark.sanitizers,

@@ -83,8 +83,8 @@ def test_the_error_is_far_below_bfloat16s_at_any_size(target, size, turned):
 
 @in_integers
 @either_way
-@pytest.mark.parametrize("size", [30, 300, 1e3, 1e4, 1e6, 1e12])
-@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("size", [8, 30, 100, 300, 1e3, 1e4, 1e12])
+@pytest.mark.parametrize("count", [1, 3, 40, 128, 230])
 @pytest.mark.parametrize("side", ["input", "weight"])
 @pytest.mark.parametrize("partner", ["ordinary", "small", "zero"])
 def test_outliers_leave_the_other_values_their_part(target, turned, size, count, side, partner):
@@ -93,7 +93,7 @@ def test_outliers_leave_the_other_values_their_part(target, turned, size, count,
     spiked, other = (x, weight) if side == "input" else (weight, x)
     spiked[::2, 5 : 5 + count] = size
     other[:, 5 : 5 + count] *= {"ordinary": 1, "small": 1 / size, "zero": 0}[partner]
-    assert row_errors(integer_product(x, weight, turned), exact(x, weight)).max() < 2**-7
+    assert row_errors(integer_product(x, weight, turned), exact(x, weight)).max() < 2**-8
 
 
 @in_integers
@@ -186,7 +186,7 @@ def test_a_4_bit_weight_gives_the_very_results_of_its_dequantised_copy(
 
     with multipliers() as ran:
         ours = results(four_bit.linear, four_bit_of(layer))
-    assert ran["4-bit"] == 3
+    assert ran["4-bit"] == 3 and torch.equal(torch.cat(list(four_bit.blocks(four_bit_of(layer), 37))), weight.float())
     torch.testing.assert_close(ours, results(products.linear, weight), rtol=0, atol=0)
     torch.testing.assert_close(ours[1].double(), exact(x, weight) + bias, rtol=0.01, atol=0.002 * width**0.5)
 

@@ -5,13 +5,14 @@ import copy
 
 import pytest
 import torch
-from harness.families import assert_alike, base, batch, quantised, results, stirred, trainable, twins, with_lora
+from harness.families import assert_alike, base, batch, quantised, results, stirred, twins, with_lora
 from harness.precision import medium, multipliers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import peft_kernels as pk
 from peft_kernels.backends import native, processor, tracing
 from peft_kernels.bench.timing import saved_for_backward
+from peft_kernels.check.compare import GRADIENT_FACTOR
 from peft_kernels.models.layers.dequantise import is_repacked
 from peft_kernels.ops import registration
 
@@ -43,18 +44,36 @@ def gradient_error(found, truth):
 @on_avx2
 @pytest.mark.usefixtures("maker")
 @pytest.mark.parametrize("how", ASKING)
-@pytest.mark.parametrize("family", ["llama", "gpt2", "bert", "t5"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "bert", "t5 gated"])
 def test_integers_run_where_their_precision_was_asked_for(target, family, how):
     plain, inputs = with_lora(family, base(family).to(HALF if how == "weights" else torch.float32)), batch(family)
     fused, truth = pk.fuse(copy.deepcopy(plain)), results(copy.deepcopy(plain).double(), inputs)
     with ASKING[how](), multipliers() as ran, torch.profiler.profile(record_shapes=True) as profile:
         ours = results(fused, inputs)
-    frozen = [tuple(p.shape) for p in plain.parameters() if p.dim() == 2 and not p.requires_grad]
+    frozen = {tuple(p.shape) for p in plain.parameters() if p.dim() == 2}
+    frozen -= {tuple(p.shape) for p in plain.parameters() if p.requires_grad}
     vendors = [event.input_shapes for event in profile.events() if event.name in ("aten::mm", "aten::addmm")]
     assert ran["int16"] > 10 and "in int16 blocks on avx2" in str(pk.explain(fused))
     assert not [shapes for shapes in vendors if any(tuple(shape) in frozen for shape in shapes)]
     with torch.autocast("cpu", HALF, enabled=how != "weights"):
-        assert gradient_error(ours, truth) <= 1.25 * gradient_error(results(plain, inputs), truth)
+        share = gradient_error(ours, truth) / gradient_error(results(plain, inputs), truth)
+    # Only "medium" shows the integers' own error. Else most is from rounding to bfloat16, and falls by chance.
+    assert share <= (0.25 if how == "medium" else GRADIENT_FACTOR)
+
+
+@on_avx2
+@pytest.mark.parametrize(("channels", "factor"), [(1, 512), (4, 256), (20, 1024), (64, 8192), (110, 1024)])
+def test_large_channels_on_small_weights_cost_no_precision(target, channels, factor):
+    model = base(**WIDE)
+    for layer in model.model.layers:  # which leaves its function as it was
+        layer.post_attention_layernorm.weight.data[:channels] *= factor
+        for matrix in (layer.mlp.gate_proj, layer.mlp.up_proj):
+            matrix.weight.data[:, :channels] /= factor
+    plain, inputs = with_lora("llama", model, target_modules=["q_proj", "down_proj"]), batch(lengths=(30, 30))
+    with medium():
+        truth, ours = results(copy.deepcopy(plain).double(), inputs), results(pk.fuse(copy.deepcopy(plain)), inputs)
+    with torch.autocast("cpu", HALF):
+        assert gradient_error(ours, truth) <= gradient_error(results(plain, inputs), truth)
 
 
 @on_avx2
@@ -75,9 +94,14 @@ def test_float32_stays_float32_even_after_medium_has_been_traced(target, monkeyp
 @on_avx2
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 @pytest.mark.parametrize("how", ["fuse", "adapt"])
-def test_decoding_stays_in_floats_and_the_prompt_does_not(target, family, how):
+@pytest.mark.parametrize("dora", [False, True])
+def test_decoding_stays_in_floats_and_the_prompt_does_not(target, family, how, dora):
     model, ids = base(family).to(HALF), torch.randint(3, 30, (2, 6))
-    fused = (pk.fuse(with_lora(family, model)) if how == "fuse" else pk.adapt(model, pk.LoRA(2, site="all"))).eval()
+    fused = (
+        pk.fuse(with_lora(family, model, use_dora=dora))
+        if how == "fuse"
+        else pk.adapt(model, pk.LoRA(2, site="all", dora=dora))
+    ).eval()
     with torch.no_grad(), multipliers() as prompt:
         cache = fused(input_ids=ids, use_cache=True).past_key_values
     with torch.no_grad(), multipliers() as token:
@@ -136,30 +160,37 @@ def test_any_4_bit_model_trains_and_decodes_without_bitsandbytes_kernels(target,
 
 
 @pytest.mark.on("cpu")
-def test_evaluating_leaves_the_4_bit_weights_as_they_were(target):
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.may_launch_nothing
+def test_evaluating_leaves_the_4_bit_weights_as_they_were(target, backend):
     model = with_lora("llama", quantised(base(**WIDE), HALF, double=True))
     before, kinds = copy.deepcopy(model.state_dict()), [type(module) for module in model.modules()]
-    with torch.no_grad():
+    with torch.no_grad(), pk.use_backend(backend):
         pk.fuse(model).eval()(**batch(lengths=(5, 5)))
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert [type(module) for module in pk.unfuse(model).modules()] == kinds
 
 
 @pytest.mark.on("cpu")
-@pytest.mark.parametrize("when", ["between steps", "before backward"])
 @pytest.mark.parametrize("double", [False, True])
-def test_qlora_after_bitsandbytes_has_repacked_its_weights_for_decoding(target, when, double):
-    fused = pk.fuse(with_lora("llama", quantised(base(**WIDE), HALF, double=double)))
-    long, short = batch(lengths=(40, 40)), batch(lengths=(5, 5))
-    expected, logits = results(fused, long), fused(**long).logits.detach()
-    fused.zero_grad()
-    loss = fused(**long).loss
+def test_qlora_after_bitsandbytes_has_repacked_its_weights_for_decoding(target, double):
+    model, inputs = with_lora("llama", quantised(base(**WIDE), HALF, double=double)), batch(lengths=(40, 40))
+    expected = results(model, inputs)
     with torch.no_grad():
-        with pk.use_backend("reference"):
-            fused.eval()(**short)
-        if not any(is_repacked(module) for module in fused.modules() if type(module).__name__ == "Linear4bit"):
-            pytest.skip("bitsandbytes repacks only on a CPU with AVX-512's bfloat16 instructions")
-        if when == "between steps":
-            assert (fused(**long).logits - logits).abs().max() < 0.08 * logits.abs().max()
-    (loss := fused.train()(**long).loss if when == "between steps" else loss).backward()
-    assert_alike({"loss": loss.detach()} | {name: p.grad for name, p in trainable(fused).items()}, expected, 8e-2)
+        model.eval()(**batch(lengths=(5, 5)))
+    if not any(is_repacked(module) for module in model.modules() if type(module).__name__ == "Linear4bit"):
+        pytest.skip("bitsandbytes repacks only on a CPU with AVX-512's bfloat16 instructions")
+    assert_alike(results(pk.fuse(model).train(), inputs), expected, 8e-2)
+
+
+@pytest.mark.on("cpu")
+def test_a_compiled_4_bit_layer_is_one_graph_on_our_matmul(target):
+    fused = pk.fuse(quantised(base(**WIDE), torch.float32, double=True))
+    layer, x = fused.model.layers[0].mlp.up_proj, target.randn(3, 5, 128)
+    with multipliers() as ran:
+        found = [
+            (y := run(x), *torch.autograd.grad(y.square().sum(), x))
+            for run in (layer, torch.compile(layer, backend="aot_eager", fullgraph=True))
+        ]
+    assert ran["4-bit"] == 4
+    torch.testing.assert_close(*found, rtol=0, atol=0)

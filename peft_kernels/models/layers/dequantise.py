@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from peft_kernels.backends import native
+from peft_kernels.backends import choice, native
 from peft_kernels.models.patch import patch_set
+from peft_kernels.ops.arguments import autocast_dtype
 from peft_kernels.ops.dora import Quantised
 from peft_kernels.ops.products import FourBit
 
@@ -63,15 +64,25 @@ def four_bit_of(linear: Any) -> FourBit | None:
     if any(size < 2 or size & (size - 1) for size in (state.blocksize, inner.blocksize)):
         return None
     count, codes = shape[0] * shape[1], data if data.dtype is torch.uint8 else data.view(torch.uint8)
-    blocks, shift = -(-count // state.blocksize), state.blocksize.bit_length() - 1
+    blocks, shifts = -(-count // state.blocksize), [own.blocksize.bit_length() - 1 for own in (state, inner)]
     arrays = [(codes, torch.uint8, (count + 1) // 2), (state.code, torch.float32, 16)]
     arrays += [(inner.absmax, torch.float32, -(-blocks // inner.blocksize) if state.nested else blocks)]
-    double: Any = None, None, 0, 0.0
+    double: Any = None, None, None
     if state.nested:
-        arrays += (state.absmax, torch.uint8, blocks), (inner.code, torch.float32, 256)
-        double = state.absmax, inner.code, inner.blocksize.bit_length() - 1, float(state.offset)
-    fields: Any = codes, state.code, inner.absmax, shift, *double, *shape, native.DTYPE_CODES[state.dtype]
+        double = state.absmax, inner.code, state.offset.float()
+        arrays += zip(double, (torch.uint8, torch.float32, torch.float32), (blocks, 256, 1), strict=True)
+    fields: Any = codes, state.code, inner.absmax, *double, *shifts, *shape, native.DTYPE_CODES[state.dtype]
     return FourBit(*fields) if all(_is_array(*array) for array in arrays) else None
+
+
+def packed(linear: Any, x: Tensor) -> FourBit | None:
+    """Where the CPU's kernels can take this layer's call on x."""
+    if type(x) is not Tensor or x.is_nested or not (x.is_cpu and x.dim() and x.numel() and bits_of(linear) == 4):
+        return None
+    dtypes = x.dtype, autocast_dtype(x.device) or linear.compute_dtype or x.dtype
+    usable = all(dtype in choice.KERNEL_DTYPES for dtype in dtypes) and x.shape[-1] == linear.in_features
+    wanted = usable and choice.backend_for(choice.requested_backend(), x.device, dtypes[1], None) == "cpu"
+    return four_bit_of(linear) if wanted else None
 
 
 def keep_layout(linear: nn.Module) -> None:
@@ -82,4 +93,5 @@ def keep_layout(linear: nn.Module) -> None:
 def source(linear: Any, x: Tensor) -> Quantised:
     """With the dtype in which the layer itself would multiply x."""
     chosen = getattr(linear, "compute_dtype", None) and (linear.compute_type_is_set or x.dtype == torch.float16)
-    return Quantised(partial(dequantised, linear), linear.compute_dtype if chosen else x.dtype)
+    weight = None if torch.compiler.is_compiling() else packed(linear, x)  # the norm's op takes a tensor
+    return Quantised(partial(dequantised, linear), linear.compute_dtype if chosen else x.dtype, weight)

@@ -23,7 +23,7 @@ from peft_kernels.models.layers.matmuls import is_decoding
 from peft_kernels.models.patch import dispatch, patch_set
 from peft_kernels.models.patch.patch_set import Fused, Slot
 from peft_kernels.models.spec.probe import LINEARS, shape_of
-from peft_kernels.ops import four_bit, products, registration
+from peft_kernels.ops import four_bit, products
 from peft_kernels.ops.arguments import autocast_dtype
 from peft_kernels.ops.dora import Dora, Quantised
 
@@ -96,15 +96,12 @@ class FourBitLinear(Fused):
     keeps_name = True
 
     def fused(self: Any, x: Tensor) -> Tensor:
-        usable = is_ordinary(x) and x.is_cpu and x.dtype in choice.KERNEL_DTYPES and x.shape[-1] == self.in_features
-        usable = usable and choice.requested_backend() in ("auto", "cpu") and registration.is_plain((x,))
-        if not usable or (weight := dequantise.four_bit_of(self)) is None:
+        if (weight := dequantise.packed(self, x)) is None:
             return self.original(x)
         if not self.compute_type_is_set:
             self.set_compute_type(x)
             self.compute_type_is_set = True
-        if (dtype := autocast_dtype(x.device) or self.compute_dtype or x.dtype) not in choice.KERNEL_DTYPES:
-            return self.original(x)
+        dtype = autocast_dtype(x.device) or self.compute_dtype or x.dtype
         bias = None if self.bias is None else self.bias.to(dtype)
         return four_bit.linear(x.to(dtype), weight, bias, not is_decoding(x)).to(x.dtype)
 
@@ -131,7 +128,9 @@ class AdaptedLinear(LoraLayer, Linear):  # type: ignore[misc]  # peft names the 
 
     def dora(self, x: Tensor) -> Dora | None:
         update = chosen(self, "lora")
-        return None if update.magnitude is None else update._dora(_dora_weight(self, x), self._bias())
+        if update.magnitude is None:
+            return None
+        return update._dora(_dora_weight(self, x), self._bias())._replace(rounds=not is_decoding(x))
 
     def unfused(self, x: Tensor, *args: object, **kwargs: object) -> Tensor:
         weight, bias, matmul = weight_of(self), self._bias(), MATMUL.get(self)
@@ -183,6 +182,7 @@ def fuse_layer(module: Any, dtype: torch.dtype | None = None) -> None:
             patch_set.swap(module, Linear)
     elif dequantise.bits_of(module) == 4 and module.weight.is_cpu and native.fault() is None:
         patch_set.swap(module, FourBitLinear)
+        dequantise.keep_layout(module)
 
 
 def fuse_for_precision(model: nn.Module) -> None:

@@ -71,7 +71,7 @@ class ForwardContext(NamedTuple):
     snapshots: Mapping[nn.Module, "Snapshot"] = {}  # of the layers, where no code of the user's can change them
     task_ids: Tensor | None = None  # HyperGrid's, where the model might not hand them down as a keyword
     weights: bool = False  # whether the attention's weights are asked for
-    cached: bool = False  # whether the call brings a cache
+    decodes: bool = False  # whether it is a step of generation
     observer: Callable[..., None] | None = None  # called with each attention, its keys, values and mask, and λ
     unpadding: "Unpadding | None" = None
     sources: DistinctRows | None = None

@@ -166,7 +166,18 @@ def _dora(layer: Any, name: str, x: Tensor, so_far: Tensor | None = None) -> Dor
     (down, _), (up, _) = _weight_and_bias(layer.lora_A[name]), _weight_and_bias(layer.lora_B[name])
     drops = layer.training and type(dropout) is nn.Dropout  # peft then makes a second matmul, even at a rate of 0
     magnitude, rate = layer.lora_magnitude_vector[name].weight, dropout.p if drops and dropout.training else 0.0
-    return Dora(weight, base.bias, down, up, magnitude, so_far, float(layer.scaling[name]), float(rate), not drops)
+    return Dora(
+        weight,
+        base.bias,
+        down,
+        up,
+        magnitude,
+        so_far,
+        float(layer.scaling[name]),
+        float(rate),
+        not drops,
+        not is_decoding(x),
+    )
 
 
 class FusedLora(LoraLayer):

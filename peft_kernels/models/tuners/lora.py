@@ -72,7 +72,10 @@ class LoraTuner(Tuner[Delta]):
 
     def start(self, spec: ModelSpec, method: Delta, additions: Sequence[Addition]) -> None:
         for (host, *_), update, _ in additions if method.dora else ():
-            update.reset_magnitude(dequantise.dequantised(host) if dequantise.bits_of(host) else linear.weight_of(host))
+            if dequantise.bits_of(host):
+                update.reset_magnitude(dequantise.packed(host, update.down.data) or dequantise.dequantised(host))
+            else:
+                update.reset_magnitude(linear.weight_of(host))
 
     def patch(self, spec: ModelSpec) -> None:
         for host in hosts(spec, "lora"):

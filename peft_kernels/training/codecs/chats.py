@@ -50,6 +50,10 @@ class Chats(Continuations):
         return sorted({*added, *self.tokenizer.all_special_tokens, _MARK, _ESCAPE}, key=lambda name: (-len(name), name))
 
     @functools.cached_property
+    def _special_names(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, self._special)))
+
+    @functools.cached_property
     def _after_an_answer(self) -> str:
         messages = [{"role": "user", "content": "Hello"}, {"role": ASSISTANT, "content": _MARK}]
         return self._render(Chat(messages), messages).rpartition(_MARK)[2].rstrip()
@@ -82,7 +86,7 @@ class Chats(Continuations):
 
     def _messages(self, chat: Chat) -> list[Message]:
         """With the task's prefix and system message. A special token's name is escaped, so that it stays text."""
-        task, names = self.spec.tasks[self.task], re.compile("|".join(map(re.escape, self._special)))
+        task, names = self.spec.tasks[self.task], self._special_names
         lacks_system = task.system is not None and chat.messages[0]["role"] != "system"
         messages: list[Message] = [
             dict(own) for own in [{"role": "system", "content": task.system}] * lacks_system + chat.messages

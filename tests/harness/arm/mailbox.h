@@ -24,5 +24,5 @@ void for_each_kernel(Visit visit) {
       PK_MEMBER(hypergrid_backward), PK_MEMBER(activate_forward), PK_MEMBER(activate_backward),
       PK_MEMBER(add_norm_forward), PK_MEMBER(add_norm_backward), PK_MEMBER(rope_forward), PK_MEMBER(rope_backward),
       PK_MEMBER(cross_entropy_forward), PK_MEMBER(cross_entropy_finish), PK_MEMBER(cross_entropy_backward),
-      PK_MEMBER(product), PK_MEMBER(gathered_through), PK_MEMBER(gathered_weight_grad));
+      PK_MEMBER(product), PK_MEMBER(unpack_weight), PK_MEMBER(gathered_through), PK_MEMBER(gathered_weight_grad));
 }
