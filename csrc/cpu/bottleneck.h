@@ -68,12 +68,12 @@ class Partial {
 
   // Adds narrow^T wide, over a block of `count` rows. `turned` is room for that transpose at a large rank:
   // down its columns, a wide operand would cost a cache line a step. With room for `wide` in pairs, it is made in them.
-  void add_product(Index slot, bool first, Index count, Matrix narrow, Matrix wide, Matrix turned,
-                   float* paired) const {
+  void add_product(Index slot, bool first, Index count, Matrix narrow, Matrix wide, Matrix turned, float* paired,
+                   Lookahead* ahead = nullptr) const {
     const bool turn = rows_ > SMALL_RANK && !paired;
     if (turn) pack_transposed(narrow.as_rows(), count, rows_, turned);
     multiply(rows_, cols_, count, turn ? Left(turned) : transposed(narrow),
-             as_right(wide, count, cols_, paired, paired), of(slot), {first ? Matrix{} : of(slot)});
+             as_right(wide, count, cols_, paired, paired), of(slot), {first ? Matrix{} : of(slot)}, ahead);
   }
 
   // Adds the sums of a block's columns, by way of one spare row.

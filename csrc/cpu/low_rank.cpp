@@ -73,7 +73,9 @@ void low_rank_forward(const LowRank& a, const LowRankOutput& o, int threads) {
         multiply_unpacked(rows, a.rank, a.in, x, rows_of(a.down), z);
         for (Index i = 0; down_bias && i < rows; ++i) add_rows({down_bias, 0}, 1, a.rank, z.row(i));
       } else {
-        multiply(rows, a.rank, a.in, x, down_t, z, {{}, down_bias});
+        Lookahead ahead;
+        ahead.add(rows_of(o.residual).from(first), rows, a.out), ahead.add(rows_of(o.out).from(first), rows, a.out);
+        multiply(rows, a.rank, a.in, x, down_t, z, {{}, down_bias}, &ahead);
       }
       if (a.preact.data) store_rows(z, rows, a.hidden_width, rows_of(a.preact).from(first));
       middle.activate(z, first, rows);
@@ -109,8 +111,12 @@ void low_rank_backward(const LowRank& a, const LowRankGrads& g, int threads) {
       const Matrix d_y = as_floats(rows_of(g.d_out).from(first), rows, a.out, d_y_spare);
       load_rows(rows_of(a.hidden).from(first), rows, a.hidden_width, h);
       if (g.d_up_bias.data) d_up_bias.add_column_sums(slot, opens, rows, d_y, block_sum);
-      if (through_hidden) multiply(rows, a.rank, a.out, d_y, up, d_z);
-      if (g.d_up.data) d_up_t.add_product(slot, opens, rows, h, d_y, turned, paired);
+      Lookahead ahead;
+      if (g.d_down.data) ahead.add(rows_of(a.x).from(first), rows, a.in);
+      ahead.add(rows_of(g.d_x).from(first), rows, a.in);
+      ahead.add(rows_of(g.d_out).from(first + rows), min(size, end - first - rows), a.out);
+      if (through_hidden) multiply(rows, a.rank, a.out, d_y, up, d_z, {}, &ahead);
+      if (g.d_up.data) d_up_t.add_product(slot, opens, rows, h, d_y, turned, paired, &ahead);
       if (!through_hidden) continue;
 
       if (a.preact.data) load_rows(rows_of(a.preact).from(first), rows, a.hidden_width, h);
@@ -118,11 +124,11 @@ void low_rank_backward(const LowRank& a, const LowRankGrads& g, int threads) {
       if (g.d_down_bias.data) d_down_bias.add_column_sums(slot, opens, rows, d_z, block_sum);
       if (g.d_down.data)
         d_down.add_product(slot, opens, rows, d_z, as_floats(rows_of(a.x).from(first), rows, a.in, x_spare), turned,
-                           paired);
+                           paired, &ahead);
       if (g.d_x.data) {
         const Rows target = rows_of(g.d_x).from(first);
         const Matrix d_x = direct ? Matrix{(float*)target.data, target.stride} : x_spare;
-        multiply(rows, a.in, a.rank, Matrix(d_z), down, d_x, {g.adds_x ? d_y : Matrix{}});
+        multiply(rows, a.in, a.rank, Matrix(d_z), down, d_x, {g.adds_x ? d_y : Matrix{}}, &ahead);
         if (!direct) store_rows(d_x, rows, a.in, target);
       }
     }

@@ -66,7 +66,12 @@ struct Task {
 class Worker {
  public:
   Worker(const LayerProduct& p, const Band& band, Index most_rows)
-      : p_(p), band_(band), weight_(p), tile_(PAIRS * SLAB), floats_(BLOCK * SLAB), sums_(most_rows * SLAB) {}
+      : p_(p),
+        band_(band),
+        weight_(p),
+        tile_(PAIRS * SLAB),
+        floats_(BLOCK * spread_stride(SLAB)),
+        sums_(most_rows * SLAB) {}
 
   // Returns the next task. That is claimed one block early, to fetch its weights, unless that could leave a thread
   // idle.
@@ -116,7 +121,7 @@ class Worker {
   }
 
   uint64_t quantise_straight(Index block) {
-    const Matrix floats{floats_, SLAB};
+    const Matrix floats{floats_, spread_stride(SLAB)};
     uint64_t wide = 0;
     weight_.load(block * band_.step, task_.col, band_.depth(block), task_.width, floats);
     for (Index col = 0; col < task_.width; col += W)
@@ -171,7 +176,7 @@ class Worker {
   void add_in_floats(Index block, uint64_t wide_columns) {
     constexpr Index RUN = 4 * MR;
     const Index depth = band_.depth(block), width = task_.width;
-    const Panels panels = Matrix{floats_, SLAB};  // as `quantise_straight` leaves it
+    const Panels panels = Matrix{floats_, spread_stride(SLAB)};  // as `quantise_straight` leaves it
     alignas(64) float left[RUN * BLOCK], results[RUN * SLAB];
     for (Index col = 0; p_.turned && col < width; col += W) {
       const Index count = min(W, width - col);
