@@ -92,6 +92,21 @@ def dense() -> Iterator[list[str]]:
         yield [r["dtype"], *times, f"{r['speedup']:.2f}×", share, f"{r['share_at_median_rate']:.0%}"]
 
 
+def precision() -> Iterator[list[str]]:
+    """A column for AVX2, and one for AVX-512."""
+    both = [stored(f"precision-{name}-cpu") for name in ("avx2", "avx512")]
+    matmuls, steps = [own["matmul"] for own in both], [own["steps"] for own in both]
+    for name in matmuls[0]["contenders"]:
+        yield [f"Matmul, GFLOP/s: {name}", *(f"{m['flops'] / m['contenders'][name]['ms'] / 1e6:.0f}" for m in matmuls)]
+    yield ["**Ours in bfloat16, over the best in float32**", *(against(m["speedup"], 1.5) for m in matmuls)]
+    for index, name in enumerate(("ours, float32", "ours, bfloat16", "ours, NF4", "peft with bitsandbytes, NF4")):
+        yield [f"Step, ms: {name}", *(f"{list(s['contenders'].values())[index]['ms']:,.0f}" for s in steps)]
+    yield ["Its limit, in float32 / bfloat16", *(" / ".join(f"{ms:,.0f}" for ms in s["limit_ms"]) for s in steps)]
+    yield ["**bfloat16 over float32**", *(against(s["bfloat16"], 1.3) for s in steps)]
+    yield ["**NF4 over bfloat16**", *(against(s["nf4"], 0.85) for s in steps)]
+    yield ["NF4 over peft with bitsandbytes", *(against(s["over_peft"], None) for s in steps)]
+
+
 def page(reports: list[Report]) -> str:
     traffic = runpy.run_path(str(ROOT / "benchmarks" / "traffic.py"))
     tables = {
@@ -111,6 +126,7 @@ def page(reports: list[Report]) -> str:
         "dense": table(
             "Base | Ours, ms | peft | Limit | As fast | Of the limit (target) | At the median rate", dense()
         ),
+        "precision": table("Figure (target) | AVX2 alone | AVX-512 with bfloat16", precision()),
         "traffic": table(traffic["HEADER"], traffic["rows"]()),
         "summary": table("Step | Padding | As fast (target) | Less saved (target)", summary(reports)),
         "details": table(

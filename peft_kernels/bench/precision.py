@@ -57,7 +57,12 @@ def matmul(rounds: int) -> dict[str, Any]:
     def ours(dtype: torch.dtype) -> timing.Step:
         rows, w, grads, y, d_x = (t.to(dtype, copy=True) for t in (x, weight, d_y, d_y, x))
         calls = (rows, w, None, True, None, y), (grads, w, None, False, None, d_x)
-        return lambda: [native.run("product", (*call, False, dtype == HALF)) for call in calls]
+
+        def both() -> None:
+            for call in calls:
+                native.run("product", (*call, False, dtype == HALF))
+
+        return both
 
     def torchs(dtype: torch.dtype) -> timing.Step:
         rows, w, grads, y, d_x = (t.to(dtype, copy=True) for t in (x, weight, d_y, d_y, x))
