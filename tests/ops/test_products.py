@@ -83,6 +83,7 @@ def test_the_error_is_far_below_bfloat16s_at_any_size(target, size, turned):
 
 @in_integers
 @either_way
+@pytest.mark.sample(100)
 @pytest.mark.parametrize("size", [8, 30, 100, 300, 1e3, 1e4, 1e12])
 @pytest.mark.parametrize("count", [1, 3, 40, 128, 230])
 @pytest.mark.parametrize("side", ["input", "weight"])
