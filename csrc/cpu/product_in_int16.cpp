@@ -1,7 +1,7 @@
 // A layer's product on x86's 16-bit integer multipliers, which do twice the work of its float32 ones.
 //
 // The left operand is quantised once, and the weight a tile at a time. Sums within a block are exact, and the blocks
-// are added in order, so a result depends on its own row and column alone: not on the batch, nor on the threads.
+// are added in order, so a result depends on its own row and its unit of columns: not on the batch or the threads.
 #if defined(__AVX2__)
 #include "bottleneck.h"
 #include "gemm_in_int16.h"
