@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from peft_kernels.prepare import tokenizer_json
+from peft_kernels.prepare import tokenizer_json, unsplit_bpe
 
 _LEAD = "a "  # puts a word inside running text
 _LONGEST = 100  # characters, where the model sets no limit of its own
@@ -89,7 +89,7 @@ def _any_of(tokens: Iterable[tuple[str, bool]]) -> re.Pattern[str]:
 
 
 class Lexicon:
-    """The words of a fast tokenizer that cuts text at spaces: WordPiece, BPE, Unigram or WordLevel.
+    """The words of a fast tokenizer: BPE, or a WordPiece, Unigram or WordLevel that cuts text at spaces.
 
     Give the model's `config.model_type` if the tokenizer may be saved beside its config.json: for "qwen2" and a few
     others, AutoTokenizer would otherwise load it with a class that drops the new words.
@@ -121,11 +121,15 @@ class Lexicon:
             (self._normalize(t["content"]), t["single_word"]) for t in added if t["normalized"]
         )
 
+        self._word_cutter: Any = None  # where the tokenizer itself cuts no words
         probe = self._cut(self._normalize(_LEAD + "b"))
+        if self._kind == "BPE" and self._bytes is None and len(probe) == 1:
+            self._word_cutter = unsplit_bpe.word_cutter(probe[0][-2])
+            probe = self._cut(self._normalize(_LEAD + "b"))
         if len(probe) != 2:
             raise ValueError(
                 f"this {self._kind} tokenizer is not supported: it does not cut text into words at spaces ('a b' "
-                f"gives {probe}), so no word can be made one token. SentencePiece BPE, as in Llama 2, is of this kind"
+                f"gives {probe}), so no word can be made one token"
             )
         self._marker = probe[1][:-1]
         if self._kind == "Unigram" and not self._marker:
@@ -173,7 +177,9 @@ class Lexicon:
             spellings[spelling] = entry.pieces
 
         spec = self._spec()
-        if self._kind == "BPE" and not spec["model"]["ignore_merges"]:
+        if self._word_cutter is not None:
+            unsplit_bpe.isolate(spec, self._model, list(spellings))
+        elif self._kind == "BPE" and not spec["model"]["ignore_merges"]:
             tokenizer_json.retire(spec, [entry for entry in spec["model"]["vocab"] if self._is_stranded(entry)])
         tokenizer_json.extend(spec, spellings, self.size)
         with tempfile.TemporaryDirectory() as folder:  # a tokenizer_object would be parsed twice
@@ -195,10 +201,11 @@ class Lexicon:
         return text if self._normalizer is None else self._normalizer.normalize_str(text)
 
     def _cut(self, normal: str) -> list[str]:
-        """The stretches that the model is given one by one, in the vocabulary's spelling."""
-        if self._pre_tokenizer is None:
-            return [normal]
-        return [spelling for spelling, _ in self._pre_tokenizer.pre_tokenize_str(normal)]
+        """The stretches that can be a token each, in the vocabulary's spelling."""
+        stretches = [normal]
+        for cutter in (cutter for cutter in (self._pre_tokenizer, self._word_cutter) if cutter is not None):
+            stretches = [spelling for own in stretches for spelling, _ in cutter.pre_tokenize_str(own)]
+        return stretches
 
     def _readable(self, spelling: str) -> str:
         """The marker becomes a space."""
@@ -211,6 +218,8 @@ class Lexicon:
             return None
         normal = self._normalize(_LEAD + word)
         if self._normal_added.search(normal) or len(cut := self._cut(normal)) != 2:
+            return None
+        if self._word_cutter is not None and not cut[1][1:2].isalpha():
             return None
         continues = self._suffix_mark and cut[1].startswith(self._suffix_mark)
         return cut[1] if cut[1].startswith(self._marker) and not continues else None

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import transformers as hf
+from harness import sentencepiece_bpe
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from peft_kernels.prepare.lexicon import Entry, Lexicon
@@ -19,7 +20,7 @@ from peft_kernels.prepare.mixed import MixedTokenizer
 BERT, CASED = "google-bert/bert-base-uncased", "google-bert/bert-base-cased"
 ROBERTA, GPT2, SMOL = "FacebookAI/roberta-base", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 T5, XLMR = "google-t5/t5-small", "FacebookAI/xlm-roberta-base"
-SMALL = ["wordpiece", "bytes", "bpe", "unigram", "wordlevel"]
+SMALL = ["wordpiece", "bytes", "bpe", "unigram", "wordlevel", *sentencepiece_bpe.KINDS]
 MODEL_TYPES = {BERT: "bert", CASED: "bert", ROBERTA: "roberta", GPT2: "gpt2", SMOL: "llama", T5: "t5"}
 ALL = [*MODEL_TYPES, XLMR, *SMALL]
 
@@ -32,6 +33,8 @@ TEXTS = [
 
 
 def build(kind):
+    if kind in sentencepiece_bpe.KINDS:
+        return sentencepiece_bpe.build(kind, TEXTS, 90)
     model, cutter, decoder, trainer = {
         "wordpiece": (
             models.WordPiece(unk_token="<unk>"),
@@ -95,7 +98,8 @@ def behaviour(tokenizer, texts):
         "decoded": [tokenizer.decode(batches[0]["input_ids"], skip_special_tokens=skip) for skip in (False, True)],
         "added": {index: repr(token) for index, token in tokenizer.added_tokens_decoder.items()},
         "special": sorted(tokenizer.all_special_ids),
-        **{name: getattr(tokenizer, name) for name in [*names, "add_prefix_space", "chat_template"]},
+        **{name: getattr(tokenizer, name) for name in [*names, "chat_template"]},
+        "add_prefix_space": bool(tokenizer.add_prefix_space),
     }
 
 
@@ -172,7 +176,7 @@ def test_copies_and_reloads_behave_alike(name, tmp_path):
     wanted = behaviour(new, texts)
     new.save_pretrained(tmp_path)
     copies = [copy.deepcopy(new), pickle.loads(pickle.dumps(new)), hf.AutoTokenizer.from_pretrained(tmp_path)]
-    hf.AutoConfig.for_model(MODEL_TYPES.get(name, "gpt2")).save_pretrained(tmp_path)
+    hf.AutoConfig.for_model((MODEL_TYPES | sentencepiece_bpe.KINDS).get(name, "gpt2")).save_pretrained(tmp_path)
     for other in [*copies, hf.AutoTokenizer.from_pretrained(tmp_path)]:
         assert behaviour(other, texts) == wanted
 
@@ -216,8 +220,8 @@ def test_expanding_twice(name):
     lexicon = Lexicon(new)
     assert lexicon.look_up(words[:1]) == [Entry(words[0], (first.size,), False)]
     again = lexicon.with_words(["thrombo", "osteolysises"])
-    text = " ".join([*words, "thrombo", "osteolysises"])
-    assert ids(again, text) == list(range(first.size, len(again)))
+    text = " ".join(["a", *words, "thrombo", "osteolysises"])
+    assert ids(again, text) == [*ids(new, "a"), *range(first.size, len(again))]
 
 
 @pytest.mark.sample(1)
@@ -309,7 +313,7 @@ def test_unsupported_tokenizers():
     with pytest.raises(TypeError, match="ByT5Tokenizer; it must be a fast"):
         Lexicon(hf.ByT5Tokenizer())
     for tokenizer, message in [
-        (hf.LlamaTokenizer(), "does not cut text into words"),
+        (wrap(models.Unigram([("a", -1.0)]), pre_tokenizers.Metaspace(split=False)), "does not cut text into words"),
         (hf.MBartTokenizer(), "_switch_to_target_mode"),
         (wrap(models.Unigram([("a", -1.0)]), pre_tokenizers.Whitespace()), "does not mark the start"),
         (wrap(models.BPE(end_of_word_suffix="</w>"), pre_tokenizers.Whitespace()), "end_of_word_suffix"),
