@@ -108,6 +108,7 @@ def expand_vocab(
     init: str = "aligned",
     blend: bool = False,
     seed: int = 0,
+    distill: bool | int = False,
 ) -> VocabularyReport:
     """Give a domain's words a token each, and the model a row for each, in place. The report has the new tokenizer.
 
@@ -118,10 +119,13 @@ def expand_vocab(
         max_new: the most words to add, of those that save the most tokens.
         corpus: texts, or a file with one on each line. It gives the counts, and without `vectors` trains word2vec.
         min_count: the fewest times that a new word is seen, where there are counts; by default 5.
-        init: "aligned" maps the vectors into the table. The baselines are "pieces", "random" and "unaligned".
+        init: "aligned" maps the vectors into the table, and "pieces" is the mean of a word's old rows. "random" and
+            "unaligned" are baselines.
         blend: also move each shared word's row halfway to its mapped vector.
+        distill: then train the new rows on the corpus, until the model's hidden states are near those for the old
+            pieces. A number is how many passages to take for each word; True takes 10.
     """
-    report = expand(model, tokenizer, vectors, max_new, corpus, min_count, init, blend, seed)
+    report = expand(model, tokenizer, vectors, max_new, corpus, min_count, init, blend, seed, distill)
     if records(model):
         saving.attach(model)
     return report

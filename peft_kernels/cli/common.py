@@ -163,3 +163,12 @@ def print_table(machine: dict[str, Any], header: Sequence[str], rows: Iterable[S
 def write_json(path: Path | None, content: dict[str, Any]) -> None:
     if path is not None:
         path.write_text(json.dumps({"format": 1, **content}, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+DISTILL: dict[str, Any] = {
+    "nargs": "?",
+    "const": True,
+    "type": positive,
+    "metavar": "PASSAGES",
+    "help": "train the new words' rows to stand for their old pieces, on so many passages a word; alone: 10",
+}

@@ -45,7 +45,8 @@ def register(commands: Any) -> None:
     add("--overwrite", action="store_true", help="replace an earlier run in DIR")
     add("--epochs", type=float, metavar="N", help="default: 3, and more for a small file")
     add("--max-steps", type=common.positive, metavar="N", help="in the place of --epochs")
-    add("--learning-rate", type=float, metavar="RATE", help="default: by the method")
+    add("--learning-rate", type=float, metavar="RATE", help="one for all tensors; by default each kind has its own")
+    add("--ignore-divergence", **flag, help="train on where the loss rises or the model collapses")
     add("--weight-decay", type=float, metavar="RATE", help="default: 0.1")
     add("--max-length", type=common.positive, metavar="N", help="tokens in a row; default: 512, or the model's limit")
     add("--temperature", type=float, metavar="T", help="of mixing several tasks: 1 is by their sizes; default: 2")
@@ -59,6 +60,7 @@ def register(commands: Any) -> None:
         help="add words: with word2vec trained on the texts, with a vector file, or from a folder of the vocab command",
     )
     add("--max-new-words", type=common.positive, metavar="N", help="for --vocab")
+    add("--distill", **common.DISTILL)
     add("--save-steps", type=common.positive, metavar="N", help="between checkpoints; default: 100")
     add("--accumulate", type=common.positive, metavar="N", help="take each step in N parts, to save memory")
     add("--gradient-checkpointing", **flag, help="save memory by computing each layer twice")

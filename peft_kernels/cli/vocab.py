@@ -5,6 +5,8 @@ import importlib
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import peft_kernels as pk
 from peft_kernels.cli import common
 from peft_kernels.prepare.rows import INITS
@@ -20,6 +22,7 @@ def register(commands: Any) -> None:
     parser.add_argument("--min-count", type=common.positive, metavar="N", help="with --corpus; default: 5")
     parser.add_argument("--init", choices=INITS, default="aligned", help="default: %(default)s")
     parser.add_argument("--blend", action="store_true", help="move shared words halfway to their mapped vectors")
+    parser.add_argument("--distill", default=False, **common.DISTILL)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier result in DIR")
     parser.set_defaults(run=run)
@@ -28,13 +31,17 @@ def register(commands: Any) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.vectors is None and args.corpus is None:
         raise common.UsageError("give --vectors, --corpus or both")
+    if args.distill and args.corpus is None:
+        raise common.UsageError("--distill needs texts that hold the new words; give --corpus")
     if args.out.exists() and not args.overwrite and (args.out.is_file() or any(args.out.iterdir())):
         raise common.UsageError(f"{args.out} is not empty; name another folder, or pass --overwrite")
     hf = importlib.import_module("transformers")  # takes seconds
-    options = {name: getattr(args, name) for name in ("corpus", "min_count", "init", "blend", "seed")}
+    options = {name: getattr(args, name) for name in ("corpus", "min_count", "init", "blend", "seed", "distill")}
     with common.as_usage_errors():
         tokenizer = hf.AutoTokenizer.from_pretrained(args.model, trust_remote_code=False)
         model = hf.AutoModel.from_pretrained(args.model, trust_remote_code=False).requires_grad_(False)
+        if args.distill and torch.cuda.is_available():
+            model.cuda()
         report = pk.expand_vocab(model, tokenizer, args.vectors, args.max_new, **options)
         pk.save(model, args.out)
     print(report, f"Saved in {args.out}, for pk.load and AutoTokenizer.", sep="\n")

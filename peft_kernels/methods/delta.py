@@ -15,7 +15,7 @@ _AXES = {
     "composition": ("add", "scaled", "gated"),
 }
 _OPTIONS = {  # those that each form has
-    "prefix": ("hidden", "tokens"),
+    "prefix": ("hidden", "tokens", "init"),
     "adapter": ("scale", "activation", "dropout", "init", "after_norm"),
     "lora": ("scale", "dropout", "init", "targets", "dora"),
 }
@@ -42,7 +42,7 @@ class Delta(Scope, Primitive):
         scale: s, a number or "learned".
         activation: an adapter's f: None, "relu", "gelu" or "silu".
         dropout: on an adapter's activations, or on LoRA's input.
-        init: "lora" or "bert".
+        init: "lora" starts near no change: an up matrix is zero, and a prefix's λ about 0.01. "bert" is N(0, 0.02).
         after_norm: a sequential adapter reads LN(residual + h), with the sub-layer's own norm, and not h.
         hidden: the width of the network that makes a prefix; None learns the vectors themselves.
         tokens: a prefix starts as the model's keys and values for these token ids, repeated to its length.
@@ -99,6 +99,7 @@ class Delta(Scope, Primitive):
             ("site", not lora and self.site == "all", "only LoRA has that one; give a Delta for each site"),
             ("insertion", self.site == "head" and sequential, "an adapter at a head reads the query: use 'parallel'"),
             ("site", lora and self.targets and self.site != "all", "targets choose among 'all' matrices"),
+            ("init", self.tokens and self.init != "lora", "tokens give it its start"),
             ("insertion", self.after_norm and not sequential, "after_norm reads h, so it needs 'sequential'"),
             ("composition", self.scale != 1 and self.composition != "scaled" and not prefix,
              f"scale is {self.scale!r}, which needs composition='scaled'"),

@@ -48,6 +48,7 @@ class Prefix(Preset):
     Attributes:
         hidden: the width of the network that makes them; None uses none.
         text: with `tokenizer`, they start as the model's own keys and values for this text, repeated to the length.
+        init: without a text, "lora" starts with the gate near zero, and "bert" from N(0, 0.02).
     """
 
     length: int = 30
@@ -56,6 +57,7 @@ class Prefix(Preset):
     gated: bool = True
     text: str | None = None
     tokenizer: Any = field(default=None, repr=False)
+    init: str = "lora"
 
     @property
     def deltas(self) -> tuple[Delta, ...]:
@@ -66,7 +68,7 @@ class Prefix(Preset):
         tokens = None if self.text is None else self.tokenizer(self.text, add_special_tokens=False)["input_ids"]
         if tokens is not None and not 0 < len(tokens) <= self.length:
             raise ValueError(f"text has {len(tokens)} tokens; it must have from 1 to the length, {self.length}")
-        options: dict[str, Any] = self.scope | {"hidden": self.hidden, "tokens": tokens}
+        options: dict[str, Any] = self.scope | {"hidden": self.hidden, "tokens": tokens, "init": self.init}
         return (Delta("prefix", "parallel", "head", "gated" if self.gated else "add", self.length, **options),)
 
 
@@ -188,4 +190,4 @@ class MAM(_Bottleneck):
         if self.prefix_hidden is not None:
             check_count("prefix_hidden", self.prefix_hidden)
         adapter = self._adapter("parallel", "ffn", self.rank, self.scale, attentions=None)
-        return (*Prefix(self.prefix_length, self.prefix_hidden, **self.scope).deltas, adapter)
+        return (*Prefix(self.prefix_length, self.prefix_hidden, init=self.init, **self.scope).deltas, adapter)

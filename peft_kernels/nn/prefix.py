@@ -14,6 +14,10 @@ from peft_kernels.ops.arguments import FLOATS, check_count, check_rate, check_te
 KeysAndValues = tuple[Tensor, Tensor]  # each [Hkv, L, D]
 
 
+def _as_vectors(prefixes: Sequence[KeysAndValues]) -> Tensor:
+    return torch.cat([torch.stack(pair).permute(2, 0, 1, 3).flatten(1) for pair in prefixes], dim=1)
+
+
 class PrefixNetwork(nn.Module):
     """The prefixes of several layers, made once for a forward pass.
 
@@ -76,13 +80,19 @@ class PrefixNetwork(nn.Module):
     @torch.no_grad()
     def start_from(self, prefixes: Sequence[KeysAndValues]) -> None:
         """Make these the prefixes. A network cannot be solved for them, so it learns the change from them."""
-        vectors = torch.cat([torch.stack(pair).permute(2, 0, 1, 3).flatten(1) for pair in prefixes], dim=1)
+        vectors = _as_vectors(prefixes)
         if self.mlp is None:
             self.embedding.copy_(vectors)
         else:
             self.start = vectors.to(self.embedding)
             for parameter in self.mlp[-1].parameters():
                 parameter.zero_()
+
+    @torch.no_grad()
+    def shift(self, by: Sequence[KeysAndValues]) -> None:
+        """Add one key and one value, each `[Hkv, 1, D]`, to all of a layer's."""
+        shifted: Any = self.embedding if self.mlp is None else self.mlp[-1].bias
+        shifted += _as_vectors(by)[0].to(shifted)
 
     def vectors(self) -> Tensor:
         """`[L, features]`: what `embedding` holds where there is no network."""

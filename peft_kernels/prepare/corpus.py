@@ -59,7 +59,7 @@ def _lines(path: Path) -> Iterator[str]:
         yield rest
 
 
-def _texts(corpus: Corpus) -> Iterator[str]:
+def texts_of(corpus: Corpus) -> Iterator[str]:
     if isinstance(corpus, str | os.PathLike):
         yield from _lines(Path(corpus))
         return
@@ -75,7 +75,7 @@ def _texts(corpus: Corpus) -> Iterator[str]:
 
 def _split_texts(corpus: Corpus, split: Split) -> Iterator[list[str]]:
     empty = True
-    for text in _texts(corpus):
+    for text in texts_of(corpus):
         words = split(text)
         if not isinstance(words, list | tuple) or not all(isinstance(word, str) for word in words):
             raise TypeError(f"split gave {words!r:.80} for {text!r:.80}; it must give a list of strings")

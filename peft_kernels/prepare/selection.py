@@ -71,6 +71,23 @@ def neighbours(table: Tensor, rows: Tensor, words: Sequence[str], tokenizer: Any
     return {word: [tokenizer.decode([i]).strip() for i in ids] for word, ids in zip(words, nearest, strict=False)}
 
 
+class Distillation(NamedTuple):
+    """An error is a hidden state's squared distance from its target, as a share of the target's square.
+
+    It is the mean over a sample of the passages that the rows trained on.
+    """
+
+    passages: int
+    unseen: int  # new words that no passage held, whose rows stay as they started
+    error_before: float
+    error_after: float
+
+    def __str__(self) -> str:
+        errors = f"the hidden states' error went from {self.error_before:.3g} to {self.error_after:.3g}"
+        unseen = f"; {self.unseen:,} words were in none, and keep their start" * bool(self.unseen)
+        return f"distilled on {self.passages:,} passages: {errors}{unseen}"
+
+
 @dataclass(frozen=True, repr=False)
 class VocabularyReport:
     """Print it, or read its fields.
@@ -84,6 +101,7 @@ class VocabularyReport:
         unfit: how many of the words offered cannot be one token, such as phrases.
         blended: how many old rows were blended.
         alignment: the map and the quality of its fit, if one was needed.
+        distillation: what that trained on and how far it got, if it was asked for.
     """
 
     tokenizer: Any
@@ -95,6 +113,7 @@ class VocabularyReport:
     blended: int
     alignment: Alignment | None
     neighbours: dict[str, list[str]] = field(default_factory=dict)
+    distillation: Distillation | None = None
 
     def __repr__(self) -> str:
         (before, after), fit = self.tokens_per_word, self.alignment
@@ -110,6 +129,7 @@ class VocabularyReport:
                 f"map: fitted on {fit.shared:,} shared words with ridge {fit.ridge:.2g}; "
                 f"R² {fit.r2:.3f}, and {fit.held_out_r2:.3f} on held-out words"
             )
+        lines += [str(self.distillation)] * (self.distillation is not None)
         lines += [f"{self.blended:,} old rows blended"] * bool(self.blended)
         lines += [f"{self.unfit:,} words left out, since they cannot be one token"] * bool(self.unfit)
         nearest = (f"  {word}: {', '.join(others)}" for word, others in self.neighbours.items())

@@ -64,6 +64,11 @@ def usage(spec: Spec) -> str:
     return "````python\n" + "\n".join(forms) + "\n````\n\n" + " ".join(notes)
 
 
+def rates_of(run: dict[str, Any]) -> str:
+    rates = sorted(set(run.get("learning_rates", {}).values())) or [run["learning_rate"]]
+    return f"{rates[0]:g}" if len(rates) == 1 else f"rates from {rates[0]:g} to {rates[-1]:g}"
+
+
 def write(folder: Path, spec: Spec, run: dict[str, Any]) -> None:
     """It names files without their folders, since a card may be published."""
     plots.losses(run["losses"], folder / PLOT)
@@ -81,9 +86,10 @@ def write(folder: Path, spec: Spec, run: dict[str, Any]) -> None:
             "Steps",
             f"{len(run['losses']):,} of {settings['batch_size']} rows, in {run['dtype']}, with seed {settings['seed']}",
         ),
-        ("Optimiser", f"AdamW at {run['learning_rate']:g}, with a linear warm-up and decay"),
+        ("Optimiser", f"AdamW at {rates_of(run)}, with a linear warm-up and decay"),
         ("Time", f"{run['seconds']:,.0f} s, at {run['tokens'] / run['seconds']:,.0f} tokens a second"),
         *[("Kept", f"step {run.get('best_step')}, the best on held-out rows")] * ("best_step" in run),
+        *[("Diverged", f"by step {run.get('diverged')}, where the run stopped")] * ("diverged" in run),
         *[("Base", "in 4 bits: NF4 with double quantisation")] * bool(spec.quantize),
         *[("Class weights", settings["class_weights"])] * bool(settings["class_weights"]),
         *[("NoisyTune", settings["noisytune"])] * bool(settings["noisytune"]),

@@ -157,7 +157,7 @@ class Folder:
             for path in sorted(self.new_result.iterdir(), key=lambda path: path.name == RECORD):
                 with atomic.replacing(self.path / path.name) as new:
                     path.rename(new)
-        (self.path / CHECKPOINT).unlink()
+        (self.path / CHECKPOINT).unlink(missing_ok=True)
 
     def record(self) -> dict[str, Any]:
         if not self.has(RECORD):

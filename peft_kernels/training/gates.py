@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from peft_kernels.models.tuners.prefix import evaluating
+from peft_kernels.models.layers.trial_run import evaluating
 from peft_kernels.nn import HyperGate
 from peft_kernels.plots import heat_maps
 from peft_kernels.training.tasks import Encoder, Task

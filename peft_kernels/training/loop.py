@@ -20,6 +20,7 @@ from peft_kernels.checkpoint.files import CheckpointError
 from peft_kernels.models.patch.dispatch import gathered, shared_out
 from peft_kernels.models.spec.model_spec import find_specs
 from peft_kernels.training.losses import Loss
+from peft_kernels.training.rates import Rates, groups_of
 from peft_kernels.training.settings import Settings
 from peft_kernels.training.stream import Stream
 
@@ -106,7 +107,7 @@ class _Seeds(hf.TrainerCallback):
 class Loop:
     """AdamW with a linear warm-up and decay. `losses` has one for each step that is done."""
 
-    def __init__(self, loss: Loss, arguments: Any, settings: Settings, rate: float) -> None:
+    def __init__(self, loss: Loss, arguments: Any, settings: Settings) -> None:
         self.arguments, self.losses, self.model, model = arguments, list[float](), loss, loss.model
         self.best = dict[str, Tensor]()  # the trained tensors, as they were at the best evaluation
         if settings.gradient_checkpointing:
@@ -117,11 +118,12 @@ class Loop:
         else:
             model.to(arguments.device)
         self.trained = {key: p for key, p in model.named_parameters() if p.requires_grad}
-        groups = [
-            {"params": [p for p in self.trained.values() if (p.dim() > 1) == decays], "weight_decay": decay}
-            for decays, decay in ((True, settings.weight_decay), (False, 0.0))
-        ]
-        self.optimizer = torch.optim.AdamW(groups, rate, betas=(0.9, 0.98), fused=not settings.fsdp or None)
+        self.settings = settings
+
+    def make_optimizer(self, rate: float, rates: Rates) -> None:
+        """`rate` is for the tensors that `rates` does not name."""
+        groups = groups_of(self.model.model, rates, rate, self.settings.weight_decay)
+        self.optimizer = torch.optim.AdamW(groups, rate, betas=(0.9, 0.98), fused=not self.settings.fsdp or None)
 
     def keep_as_best(self) -> None:
         """All processes must call this, and the next."""

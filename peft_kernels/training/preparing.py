@@ -29,22 +29,39 @@ def _texts(example: Example, spec: Spec) -> list[str]:
     return [part if isinstance(part, str) else " ".join(part) for part in example[: 2 + spec.writes] if part]
 
 
-def _with_new_words(model: Any, tokenizer: Any, settings: Settings, data: Data, say: Say) -> Any:
+def _with_new_words(
+    model: Any, tokenizer: Any, settings: Settings, data: Data, device: torch.device | None, say: Say
+) -> Any:
+    """Distillation runs on `device`. Without one it is left out, since a checkpoint has the rows."""
     vectors = None if settings.vocab is True else str(settings.vocab)
     if vectors is not None and Path(vectors).is_dir():
         if settings.max_new_words is not None:
             raise ValueError(f"max_new_words is given, but the words in {vectors} are chosen already")
+        if settings.distill:
+            raise ValueError(
+                f"distill is given, but the rows in {vectors} are made already; give it to the vocab command"
+            )
         if hasattr(api.load(model, vectors), "adapter_record"):
             raise ValueError(f"{vectors} holds an adapter, and vocab takes what peft-kernels vocab writes")
         return load_tokenizer(vectors)
     corpus = [text for own in data.train for one in own for text in _texts(one, data.spec)]
-    options = {"corpus": corpus, "min_count": None if vectors is None else 1, "seed": settings.seed}
-    say(str(report := api.expand_vocab(model, tokenizer, vectors, settings.max_new_words, **options)))  # type: ignore[arg-type]
+    options: dict[str, Any] = {"corpus": corpus, "min_count": None if vectors is None else 1, "seed": settings.seed}
+    options |= {"init": "pieces"} if settings.distill and vectors is None else {}
+    if settings.distill and device is not None:
+        options["distill"] = settings.distill
+        model = model if settings.quantize or settings.fsdp else model.to(device)
+    say(str(report := api.expand_vocab(model, tokenizer, vectors, settings.max_new_words, **options)))
     return report.tokenizer
 
 
 def build_model(
-    settings: Settings, recipe: Recipe, data: Data, dtype: str, earlier: Earlier | None, say: Say
+    settings: Settings,
+    recipe: Recipe,
+    data: Data,
+    dtype: str,
+    earlier: Earlier | None,
+    device: torch.device | None,
+    say: Say,
 ) -> tuple[Any, Any, str]:
     """With its tokenizer, and a digest of what it was loaded from. A backbone that trains is kept in float32."""
     if settings.quantize and recipe.trains_backbone:
@@ -55,7 +72,7 @@ def build_model(
     keep_layout(model)
     digest = digests.of_start(model, settings)
     if settings.vocab:
-        tokenizer = _with_new_words(model, tokenizer, settings, data, say)
+        tokenizer = _with_new_words(model, tokenizer, settings, data, device, say)
     if settings.noisytune:
         api.noisytune(model, settings.noisytune, settings.seed)
     if spec.writes:

@@ -5,9 +5,10 @@ from typing import Any
 from peft_kernels.training.folder import Folder
 
 _ENDING = "a run resumes only as it began; pass --overwrite to start again"
-_FREE = ("tasks", "save_steps", "fsdp", "accumulate", "gradient_checkpointing", "report_to")  # the data has its digest
+# The tasks are not free, but the data has its digest.
+_FREE = ("tasks", "save_steps", "fsdp", "accumulate", "gradient_checkpointing", "report_to", "ignore_divergence")
 _PATHS = ("model", "vocab", "from_adapter")  # which have digests too, but for format 1
-_DERIVED = ("steps", "learning_rate")  # from the settings, by rules that a release may change
+_DERIVED = ("steps",)  # from the settings, by a rule that a release may change
 _DIGESTS = {
     "data": "the training data is",
     "validation": "the rows that choose the best step are",

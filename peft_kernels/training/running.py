@@ -13,7 +13,7 @@ import torch.distributed as dist
 from peft_kernels import api
 from peft_kernels.checkpoint import files
 from peft_kernels.models.patch.dispatch import gathered
-from peft_kernels.training import card, digests, losses, resuming, scaling, validating
+from peft_kernels.training import card, digests, divergence, losses, rates, resuming, scaling, validating
 from peft_kernels.training.data import Data, digest_of
 from peft_kernels.training.earlier import Earlier
 from peft_kernels.training.evaluating import scored
@@ -27,6 +27,7 @@ from peft_kernels.training.spec import NAMED, default_dtype
 from peft_kernels.training.stream import Stream
 
 Record = dict[str, Any]
+_MEASURED = 16  # rows on which the head's rate is measured, and divergence is watched for
 
 
 class Watcher:
@@ -96,27 +97,57 @@ class _Run:
         if self.resumed is not None:
             resuming.check(self.resumed, self.record, self.folder)
 
+    def _rates(self, model: Any, rows: list[Any], base: float) -> rates.Rates:
+        """A run goes on at the rates that it began with, whatever the rule is now."""
+        if self.resumed is not None or self.settings.learning_rate:
+            return (self.resumed or {}).get("learning_rates", {})
+        found = [rates.learning_rates(model, map(divergence.without_labels, rows), base)]
+        if dist.is_initialized():
+            dist.broadcast_object_list(found)
+        return found[0]
+
+    def _has_diverged(self, losses: list[float], validation: validating.Validation) -> bool:
+        """Raises instead, unless the best evaluation is from a time when all was well."""
+        if self.monitor is None or (fault := self.monitor.fault(losses)) is None:
+            return False
+        lower = min([self.record["learning_rate"], *self.record["learning_rates"].values()]) / 4
+        message = (
+            f"the run diverged by step {len(losses):,}: {fault}. Start again with --overwrite, and lower the learning "
+            f"rate, as by --learning-rate {lower:.1g}, or the method's scale; --ignore-divergence trains on"
+        )
+        if not validation.history or validation.best["step"] > len(losses) - 2 * divergence.INTERVAL:
+            raise ValueError(message)
+        self.record["diverged"] = len(losses)
+        self.watcher.say(f"warning: {message}")
+        return True
+
     def _prepare(self) -> tuple[Loop, Stream, Any]:
         settings, recipe, data, run, say = self.settings, self.recipe, self.data, self.record, self.watcher.say
         self._check_resumed()
         dtype = settings.dtype or (self.resumed or {}).get("dtype") or default_dtype()
         arguments = arguments_for(settings, str(self.folder.path), recipe.trains_backbone)
-        model, tokenizer, run["base"] = build_model(settings, recipe, data, dtype, self.start, say)
+        device = arguments.device if self.resumed is None else None
+        model, tokenizer, run["base"] = build_model(settings, recipe, data, dtype, self.start, device, say)
         stream = build_stream(settings, data, tokenizer, say)
-        rate, sizes = settings.learning_rate or recipe.rate_for(model.config.model_type), api.explain(model)
+        given = settings.learning_rate or (self.resumed or {}).get("learning_rate")
+        rate, sizes = given or rates.base_rate(model, recipe.trains_backbone), api.explain(model)
         run |= {"steps": stream.steps, "learning_rate": rate, "dtype": dtype, "rows": [len(own) for own in data.train]}
         run["parameters"] = {"trained": sizes.trainable, "adapter": sizes.adapter, "all": sizes.total}
         run["config"] = digests.settings_of(data.config)
         run["tokens_digest"] = digests.of_tokens(tokenizer, stream.rows, data.kind == "chat")
         self._check_resumed()
+        weights = losses.balanced(data.spec, data.train) if settings.class_weights else None
+        parts, autocast = arguments.world_size * settings.accumulate, recipe.trains_backbone and dtype == "bfloat16"
+        loop = Loop(losses.Loss(model, data.kind, parts, autocast, weights), arguments, settings)
+        rows = stream.first_rows(_MEASURED, arguments.device)
+        run["learning_rates"] = self._rates(model, rows, rate)
+        loop.make_optimizer(rate, run["learning_rates"])
+        self.monitor = None if settings.ignore_divergence else divergence.Monitor(loop.model, rows, data.spec.writes)
         labels = f", {len(data.spec.labels)} labels" * (data.kind in NAMED)
         say(
             f"{data.kind}, {sum(run['rows']):,} rows{labels}: {sizes.trainable:,} of {sizes.total:,} parameters train, "
-            f"for {stream.steps:,} steps at {rate:g}"
+            f"for {stream.steps:,} steps at {card.rates_of(run)}"
         )
-        weights = losses.balanced(data.spec, data.train) if settings.class_weights else None
-        parts, autocast = arguments.world_size * settings.accumulate, recipe.trains_backbone and dtype == "bfloat16"
-        loop = Loop(losses.Loss(model, data.kind, parts, autocast, weights), arguments, settings, rate)
         if self.resumed is not None:
             self.folder.check_checkpoint(state := files.read_tensors(self.folder.path, CHECKPOINT))
             loop.restore(state, self.resumed["losses"])
@@ -153,6 +184,8 @@ class _Run:
                 )
                 self.watcher.say(f"step {done:,}, {_shown(found)}")
             note()
+            if self._has_diverged(loop.losses, validation):
+                return True
             if done % settings.save_steps == 0 or done == stream.steps or validation.has_run_out:
                 state = loop.state()
                 if writes:
@@ -168,7 +201,8 @@ class _Run:
         if validation.history:
             loop.return_to_best()
             run["best_step"] = validation.best["step"]
-            stopped = f"stopped at step {len(loop.losses):,}, out of patience; " * (len(loop.losses) < stream.steps)
+            stopped = f"stopped at step {len(loop.losses):,}, out of patience; " * validation.has_run_out
+            stopped *= len(loop.losses) < stream.steps
             self.watcher.say(f"{stopped}kept the best, step {run['best_step']:,}")
         if self.data.kind == "regression":
             scaling.fold(loop.model.model, self.data.spec)

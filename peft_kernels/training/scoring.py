@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from peft_kernels.models.tuners.prefix import evaluating
+from peft_kernels.models.layers.trial_run import evaluating
 from peft_kernels.training.tasks import Encoder, Task
 
 Metric = Callable[[list[Any], list[Any]], float]

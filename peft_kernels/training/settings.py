@@ -92,6 +92,8 @@ class Settings:
     patience: int | None = None
     class_weights: str | None = None
     report_to: str | list[str] | None = None
+    distill: int | bool | None = None
+    ignore_divergence: bool = False
 
     def __post_init__(self) -> None:
         _check_fields(self)
@@ -111,6 +113,8 @@ class Settings:
             raise ValueError("epochs and max_steps both set the run's length; give one of them")
         if self.max_new_words is not None and not self.vocab:
             raise ValueError("max_new_words is given without vocab")
+        if self.distill and not self.vocab:
+            raise ValueError("distill trains the rows of new words, and is given without vocab")
         if len(self.tasks) == 1 and self.temperature != Settings.temperature:
             raise ValueError("temperature mixes several tasks, and there is only one")
         if self.seed >= 2**32:

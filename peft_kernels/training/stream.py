@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 from torch.utils.data import Dataset
 
 from peft_kernels.ops.linear_cross_entropy.call import IGNORED
@@ -31,6 +33,11 @@ class Stream(Dataset[tuple[Features, float]]):
         lengths = [len(row["input_ids"]) for row in self.rows]
         self.tokens = np.array(lengths)[self.order].sum(1)  # of each step's inputs, without padding
         self.steps, self.first, self.pad = steps, 0, pad
+
+    def first_rows(self, count: int, device: torch.device) -> list[dict[str, Tensor]]:
+        """Each as a batch of one."""
+        batches = (padded([self.rows[index]], self.pad) for index in self.order.flat[:count])
+        return [{name: tensor.to(device) for name, tensor in batch.items()} for batch in batches]
 
     def __len__(self) -> int:
         return self.order[self.first :].size

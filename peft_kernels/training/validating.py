@@ -8,7 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from peft_kernels.models.tuners.prefix import evaluating
+from peft_kernels.models.layers.trial_run import evaluating
+from peft_kernels.models.patch.dispatch import reshard
 from peft_kernels.training import metrics
 from peft_kernels.training.batching import Features, batches
 from peft_kernels.training.codecs import CODECS, Codec
@@ -64,8 +65,7 @@ class Validation:
     def evaluate(self, step: int) -> Evaluation:
         with evaluating(self.loss.model):
             found = [{self.data.tasks[task].name or "eval": self._scores(task) for task in self.codecs}]
-        if hasattr(self.loss.model, "reshard"):  # FSDP2 leaves it gathered for a backward pass
-            self.loss.model.reshard()
+        reshard(self.loss.model)
         if dist.is_initialized():
             dist.broadcast_object_list(found)
         tasks = found[0].values()

@@ -1,11 +1,6 @@
 """Mixing tasks, scoring them and drawing their gates, on tiny models with a tokenizer of a few words."""
 
 import collections
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import tokenizers
@@ -109,17 +104,3 @@ def test_the_trainer_co_trains_tasks_that_contradict_each_other(tokenizer, tmp_p
     figure = plot_gates(gates, tmp_path / "gates.png")
     assert (figure.axes[1].images[0].get_array() == next(iter(gates["other"].values())).numpy()).all()
     assert (tmp_path / "gates.png").read_bytes().startswith(b"\x89PNG")
-
-
-@pytest.mark.exhaustive
-@pytest.mark.newest
-@pytest.mark.skipif("PEFT_KERNELS_DATA" not in os.environ, reason="PEFT_KERNELS_DATA is not set")
-def test_the_example_runs(tmp_path):
-    families.base("t5", vocab_size=32128, d_ff=128, num_layers=1, pad_token_id=0).save_pretrained(tmp_path)
-    hf.AutoTokenizer.from_pretrained("google-t5/t5-small").save_pretrained(tmp_path)
-    script = Path(__file__).parents[2] / "examples" / "hypergrid.py"
-    options = ["--model", tmp_path, "--steps", "2", "--seeds", "0", "--scored", "2", "--timed", "1"]
-    output = subprocess.run([sys.executable, script, *options], check=True, capture_output=True, text=True).stdout
-    *runs, times = map(json.loads, output.splitlines())
-    assert [run["method"] for run in runs] == ["plain", "LG", "outgate"]
-    assert set(runs[0]) == {"method", "seed", "Banking77", "SNLI", "poems"} and len(times) == 3

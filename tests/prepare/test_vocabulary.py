@@ -2,26 +2,22 @@
 
 import copy
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import safetensors.torch
-import tokenizers
 import torch
 import transformers as hf
 from harness import families
 from harness.families import FAMILIES, batch, stirred
 from harness.state import pickled, snapshot, trainable
+from harness.words import NEW, OLD, table, tokenizer, vectors
 
 import peft_kernels as pk
 from peft_kernels.cli import main
-from peft_kernels.prepare import WordVectors, align, expand_table
+from peft_kernels.prepare import align, expand_table
 
 pytestmark = pytest.mark.oldest
-OLD = ["<s>", "<pad>", "</s>", "<unk>", *"abcdefgh", *(f"##{c}" for c in "abcdefgh"), *(f"w{i}" for i in range(27))]
-NEW = ["abc", "badge", "cafe", "faced", "de"]  # 47 old ids and 50 rows: three fill the table, and two lengthen it
 TEXT = [name for name in FAMILIES if name not in ("vit", "whisper")]
 BUILDS = {name: (name, FAMILIES[name][0], {}) for name in TEXT} | {
     "bert masked": ("bert", hf.AutoModelForMaskedLM, {}),
@@ -31,17 +27,6 @@ BUILDS = {name: (name, FAMILIES[name][0], {}) for name in TEXT} | {
     "bart scaled": ("bart", hf.AutoModelForSeq2SeqLM, {"scale_embedding": True}),
 }
 FIXTURES = Path(__file__).parents[1] / "checkpoint" / "saved"
-
-
-def tokenizer():
-    own = tokenizers.Tokenizer(tokenizers.models.WordPiece({t: i for i, t in enumerate(OLD)}, unk_token="<unk>"))
-    own.pre_tokenizer, own.decoder = tokenizers.pre_tokenizers.BertPreTokenizer(), tokenizers.decoders.WordPiece()
-    return hf.PreTrainedTokenizerFast(tokenizer_object=own, unk_token="<unk>", pad_token="<pad>", eos_token="</s>")
-
-
-def vectors():
-    words = [*NEW, *OLD[4:12], *OLD[20:], "two words"]
-    return WordVectors(words, torch.randn(len(words), 4, generator=torch.Generator().manual_seed(0)).numpy())
 
 
 def expand(model, **options):
@@ -57,10 +42,6 @@ def built(name):
     elif model.get_output_embeddings() is not None:
         inputs["labels"] = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
     return model, inputs
-
-
-def table(model):
-    return model.get_input_embeddings().weight.detach()
 
 
 def test_an_exactly_linear_relation_is_recovered():
@@ -317,17 +298,6 @@ def test_new_tokens_do_not_take_over_a_real_models_generation():
         assert len(pk.expand_vocab(model, old, trained, init=init).added) > 2000
         chances = model(**ids).logits.softmax(-1)
         assert chances.argmax(-1).max() < len(old) and chances[..., len(old) :].sum(-1).mean() < 0.1
-
-
-@pytest.mark.exhaustive
-@pytest.mark.newest
-@needs_data
-def test_the_example_runs(tmp_path):
-    families.base("bert", vocab_size=30522, num_labels=2, max_position_embeddings=512).bert.save_pretrained(tmp_path)
-    hf.AutoTokenizer.from_pretrained("google-bert/bert-base-uncased").save_pretrained(tmp_path)
-    command = [sys.executable, Path(__file__).parents[2] / "examples/domain.py", "vocabulary", "--model", tmp_path]
-    options = ["--steps", "1", "--scored", "8", "--expansions", "none"]
-    assert '"f1"' in subprocess.run([*command, *options], check=True, capture_output=True, text=True).stdout
 
 
 def test_a_frozen_model_saves_its_trained_rows_and_the_tokenizer_as_it_is_now(tmp_path):

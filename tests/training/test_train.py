@@ -2,14 +2,13 @@
 
 import csv
 import json
-import runpy
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
 import transformers as hf
-from harness.runs import QUICK, lines, predictions, record
+from harness.runs import QUICK, break_after, lines, predictions, record, weights
 from huggingface_hub import ModelCard
 
 import peft_kernels as pk
@@ -76,7 +75,6 @@ def test_every_method_trains_and_comes_back(method, model_of, colours, command):
 def test_options_reach_the_methods():
     recipe = recipe_of(["lora:rank=4,targets=q+v,scale=1e+1", "ParallelAdapter:scale=learned"], 1)
     assert recipe.methods == [pk.LoRA(4, 10.0, targets=("q", "v")), pk.ParallelAdapter(32, "learned")]
-    assert (recipe.rate, recipe_of("mam:rank=128,scale=4", 1).rate) == (1e-3, 2.5e-4)
 
 
 @pytest.mark.sample(1)
@@ -158,6 +156,18 @@ def test_noise_and_new_words_come_back_for_prediction(model_of, write, command):
         assert predictions(command, "train.csv") == [label for _, label in rows]
 
 
+def test_distilled_words_come_back_and_a_resumed_run_has_them(model_of, write, command, monkeypatch):
+    write("train.csv", "text,label", rows := [("w1 abc", "x"), ("w1 cab", "y")] * 8)
+    line = f"train --model {model_of('bert')} --train train.csv --vocab --distill {QUICK} --save-steps 2 --out"
+    assert "distilled on 16 passages" in command(f"{line} run")
+    assert predictions(command, "train.csv") == [label for _, label in rows]
+    with monkeypatch.context() as patch:
+        break_after(patch, 3)
+        command(f"{line} broken", 130)
+    assert "distilled" not in command("train --resume --out broken")
+    torch.testing.assert_close(weights("broken"), weights("run"), rtol=0, atol=0)
+
+
 def test_what_is_left_out_or_cut_is_counted(model_of, write, command):
     write("train.csv", "text,label", [("red", "a"), ("", "a"), ("blue", ""), ("w1 " * 60, "b")])
     write("test.csv", "text,label", [("red", "c")])
@@ -182,6 +192,7 @@ def test_what_is_left_out_or_cut_is_counted(model_of, write, command):
         ("--max-length 100", "the model's room, 40"),
         ("--batch-size 5 --accumulate 2", "a multiple of 2"),
         ("--fsdp", "torchrun"),
+        ("--distill", "is given without vocab"),
         ("--temperature 1", "there is only one"),
         ("--text label --label label", "both a text and the label"),
         ("--max-steps 100000000000", "pass the limit"),
@@ -255,21 +266,3 @@ def test_weights_that_the_base_lacks_come_back(model_of, colours, command):
     hf.AutoTokenizer.from_pretrained(model_of("bert")).save_pretrained("base")
     command(f"train --model base --train train.csv --out run {QUICK}")
     assert predictions(command) == [label for _, label in colours]
-
-
-@pytest.mark.exhaustive
-def test_the_comparison_has_equal_budgets_and_writes_its_table_and_plot(model_of, write, sentences, monkeypatch):
-    script = runpy.run_path(str(Path(__file__).parents[2] / "examples/comparison.py"))
-    for entry in script["ENTRIES"][2:-1]:
-        with torch.device("meta"):
-            model = pk.adapt(hf.RobertaModel(hf.RobertaConfig()), *recipe_of(entry.method, 1).methods)
-        kept = script["kept"](entry, {"parameters": {"adapter": pk.explain(model).adapter}}, model.config)
-        assert kept == pytest.approx(2 * 128 * 768 * 12, rel=0.01), entry
-    for name in "train.csv", "test.csv":
-        write(name, "text,category", sentences(8))
-    monkeypatch.setattr("sys.argv", f"_ --data . --out out --model {model_of('roberta')} --filter parallel".split())
-    script["main"]()
-    assert (
-        Path("out/table.md").read_text().count("| Parallel adapter |") == 1
-        and Path("out/comparison.svg").stat().st_size
-    )

@@ -6,21 +6,25 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from peft_kernels.models import runtime
-from peft_kernels.models.domain import vocabulary
+from peft_kernels.models.domain import distillation, vocabulary
 from peft_kernels.models.domain.vocabulary import Tables, Vocabulary
 from peft_kernels.models.patch.state import STATE, locked, records
 from peft_kernels.models.peft_compat import peft_layers
 from peft_kernels.ops.arguments import check_choice, check_count, check_flag
+from peft_kernels.prepare import contexts
+from peft_kernels.prepare.alignment import Alignment
 from peft_kernels.prepare.corpus import count_words, train_vectors
 from peft_kernels.prepare.lexicon import Lexicon
 from peft_kernels.prepare.rows import INITS, new_rows
-from peft_kernels.prepare.selection import VocabularyReport, neighbours, select
+from peft_kernels.prepare.selection import Distillation, VocabularyReport, neighbours, select
 from peft_kernels.prepare.vectors import as_vectors
 
-MIN_COUNT, VECTOR_WIDTH = 5, 100
+MIN_COUNT, VECTOR_WIDTH, PASSAGES = 5, 100, 10
+_POOR_FIT = 0.2  # R² on held-out words
 _MOST_SPARE = 1024  # rows by which a table is padded
 
 
@@ -68,10 +72,34 @@ def _check_model(model: PreTrainedModel, lexicon: Lexicon) -> Tables:
     return tables
 
 
+def _warn_of_poor_fit(fit: Alignment | None, blend: bool, distills: bool) -> None:
+    if fit is not None and fit.held_out_r2 < _POOR_FIT and (blend or not distills):
+        advice = "leave out blend" if distills else "distill the new rows on a corpus (distill=True, or --distill)"
+        warnings.warn(
+            f"the word vectors explain little of the model's embeddings (R² is {fit.held_out_r2:.2f} on held-out "
+            f"words), so the rows made from them say little, and accuracy may fall; {advice}",
+            stacklevel=4,
+        )
+
+
+def _distilled(
+    tables: Tables, rows: Tensor, texts: list[str], old: Any, new: Any, first: int, seed: int
+) -> tuple[Tensor, Distillation]:
+    causal = distillation.is_causal(tables.model, first)
+    if not (found := contexts.contexts(texts, old, new, first, causal)):
+        raise ValueError("no text of the corpus has a new word's token, so there is nothing to distill on")
+    return distillation.distill(tables, rows, first, found, old.pad_token_id or 0, seed)
+
+
 def expand(
     model: PreTrainedModel, tokenizer: Any, vectors: Any, max_new: int | None, corpus: Any, min_count: int | None,
-    init: str, blend: bool, seed: int,
+    init: str, blend: bool, seed: int, distill: bool | int,
 ) -> VocabularyReport:  # fmt: skip
+    if not isinstance(distill, bool):
+        check_count("distill", distill)
+    if distill and corpus is None:
+        raise ValueError("distill needs texts that hold the new words; give a corpus")
+    corpus = list(corpus) if distill and isinstance(corpus, Iterator) else corpus  # it is read twice
     check_choice("init", init, INITS)
     check_flag("blend", blend)
     for name, value in {"max_new": max_new, "min_count": min_count}.items():
@@ -93,9 +121,15 @@ def expand(
     table, pieces = tables.parameters["input"][: lexicon.size], [one.entry.pieces for one in chosen.new]
     made = new_rows(table, values, shared, [one.place for one in chosen.new], pieces, init, blend, seed)
     longer, ids = lexicon.with_words(added), range(lexicon.size, lexicon.size + len(added))
+    _warn_of_poor_fit(made.alignment, blend, bool(distill))
+    rows, distilled = made.rows, None
+    if distill:
+        texts = contexts.passages(corpus, lexicon.split, added, PASSAGES if distill is True else distill)
+        with locked(model):
+            rows, distilled = _distilled(tables, rows, texts, tokenizer, longer, ids.start, seed)
     report = VocabularyReport(
         longer, added, ids, chosen.tokens_per_word, counts is not None, chosen.unfit, len(made.blended),
-        made.alignment, neighbours(table, made.rows, added, tokenizer),
+        made.alignment, neighbours(table, rows, added, tokenizer), distilled,
     )  # fmt: skip
     before = before or Vocabulary(tables.rows, first, (), (), {})
     blended = tuple(sorted({*before.blended, *made.blended_ids.tolist()}))
@@ -105,7 +139,7 @@ def expand(
         vocabulary.fold_rows(model)
         with tables.grown(slice(ids.start, ids.stop)), torch.no_grad():
             table = tables.parameters["input"]
-            table[ids.start : ids.stop], table[made.blended_ids] = made.rows.to(table), made.blended.to(table)
+            table[ids.start : ids.stop], table[made.blended_ids] = rows.to(table), made.blended.to(table)
         model.vocabulary = record
         if records(model) and not model.adapter_record.trains_backbone:
             vocabulary.train_rows(model)

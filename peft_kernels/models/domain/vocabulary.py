@@ -139,12 +139,17 @@ class Tables:
             raise
 
 
+def scaled(embedding: nn.Module, rows: Tensor) -> Tensor:
+    """As the embedding gives its own."""
+    if (scale := getattr(embedding, "embed_scale", None)) is None:
+        return rows
+    return rows * (scale.to(rows.dtype) if isinstance(scale, Tensor) else scale)
+
+
 def _embed(first: int, embedding: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor], output: Tensor) -> Tensor:
     [ids], rows = (*args, *kwargs.values()), embedding.new_rows
     own = ids - first
-    found = F.embedding(own.clamp(0, len(rows) - 1), rows).to(output.dtype)
-    if (scale := getattr(embedding, "embed_scale", None)) is not None:
-        found = found * (scale.to(found.dtype) if isinstance(scale, Tensor) else scale)
+    found = scaled(embedding, F.embedding(own.clamp(0, len(rows) - 1), rows).to(output.dtype))
     return torch.where(((own >= 0) & (own < len(rows)))[..., None], found, output)
 
 

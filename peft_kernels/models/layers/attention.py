@@ -114,6 +114,7 @@ class _Call:
         if self.window is not None:
             self.causal, self.plain = self.original in masks.TAKE_A_MASK or bool(flag), True
         observed = context.observer is not None and not choice.is_traced()  # ONNX cannot hold the op's empty prefix
+        observed = observed and not context.keeps_attention
         self.foreign = _is_foreign(module, context)
         self.needed = bool((self.prefix and not self.prefix.masked) or observed or self.original not in FUSED)
         self.needed = self.needed and not self.foreign
@@ -173,7 +174,7 @@ class _Call:
         out = ops.prefix_attention(*tensors, gated=gated, return_gate=with_gate, backend=backend, **more)
         out, gate = out if isinstance(out, tuple) else (out, None)
         if self.context.observer is not None:
-            self.context.observer(self.module, *observed, gate)
+            self.context.observer(self.module, *observed, gate, q, options)
         return out.transpose(1, 2), gate
 
     def _offsets(self, rows: PackedAttention, shared: SharedPacking | None, device: torch.device) -> Arguments:
@@ -231,7 +232,7 @@ class _Call:
             (k, v), self.prefix = behind(self.prefix, k, v), None
         if not kernel:
             if self.context.observer is not None:
-                self.context.observer(self.module, k, v, self.mask, None)
+                self.context.observer(self.module, k, v, self.mask, None, q, self.options)
             if self.prefix is not None:
                 given = self.prefix, q, k, v, self.mask, self.causal, self.options
                 (k, v, self.mask, self.options), self.plans = own_attention.with_prefix(*given), False

@@ -72,7 +72,8 @@ class ForwardContext(NamedTuple):
     task_ids: Tensor | None = None  # HyperGrid's, where the model might not hand them down as a keyword
     weights: bool = False  # whether the attention's weights are asked for
     decodes: bool = False  # whether it is a step of generation
-    observer: Callable[..., None] | None = None  # called with each attention, its keys, values and mask, and λ
+    observer: Callable[..., None] | None = None  # called with each attention, its k, v, mask, λ, q and options
+    keeps_attention: bool = False  # whether the observer can do without λ, and so without our kernel
     unpadding: "Unpadding | None" = None
     sources: DistinctRows | None = None
     planned: bool = False  # whether the whole model has decided what is packed

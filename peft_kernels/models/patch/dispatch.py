@@ -79,6 +79,12 @@ def warn_of_partitions() -> None:
     warn_once(ZERO_3, "peft's own LoRA layers, and keeps the padding")
 
 
+def reshard(model: nn.Module) -> None:
+    """After a forward pass alone: FSDP2 leaves the root gathered for a backward pass."""
+    if callable(method := getattr(model, "reshard", None)):
+        method()
+
+
 def gathered(tensor: Tensor) -> Tensor:
     """All ranks must call this for a tensor that FSDP2 has sharded."""
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor

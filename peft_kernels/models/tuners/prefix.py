@@ -1,9 +1,8 @@
 """Prefixes. A stack makes them as its pass begins, and each attention finds its own in the context."""
 
-import contextlib
 import itertools
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,15 +11,17 @@ from torch import Tensor, nn
 
 from peft_kernels.methods import Delta, Primitive
 from peft_kernels.models.adapters.mixed_batch import MixedBatch, remembered
-from peft_kernels.models.adapters.registry import BASE, adapted_models, running, served
+from peft_kernels.models.adapters.registry import adapted_models, running, served
 from peft_kernels.models.batch import sequences
 from peft_kernels.models.layers.attention import ANY_OTHER, FUSED, original_of
-from peft_kernels.models.patch import configs, context
+from peft_kernels.models.layers.trial_run import evaluating
+from peft_kernels.models.patch import context
 from peft_kernels.models.patch.context import ForwardContext, Prefix
 from peft_kernels.models.patch.hf_compat import Arguments
 from peft_kernels.models.patch.state import ATTENTION, HAS_PREFIX, LAYER, STACK, STATE
 from peft_kernels.models.patch.torch_compat import children
 from peft_kernels.models.spec.model_spec import ModelSpec, Place
+from peft_kernels.models.tuners import prefix_start
 from peft_kernels.models.tuners.base import Addition, Site, Tuner, check_plain, places
 from peft_kernels.nn import PrefixNetwork
 
@@ -57,24 +58,6 @@ def _network(spec: ModelSpec, delta: Delta, shapes: list[tuple[int, int]], **pla
     return network
 
 
-@contextlib.contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
-
-
-def _observe(model: nn.Module, part: nn.Module, adapter: str, observer: Callable[..., None], inputs: Arguments) -> None:
-    """Call `model`, with `observer` at each attention of the adapted `part` of it."""
-    with evaluating(model):
-        context.run(ForwardContext(STATE.get(part), adapter=adapter, observer=observer), partial(model, **inputs))
-
-
 def _check_place(spec: ModelSpec, method: Delta, place: Place, all_of_them: list[Place]) -> None:
     path, heads = spec.paths[place.module], place.heads
     if heads.no_prefix:
@@ -107,34 +90,10 @@ class PrefixTuner(Tuner[Delta]):
                 yield Site(stack.module, f"{kind}_prefix{first}", make, own)
 
     def start(self, spec: ModelSpec, method: Delta, additions: Sequence[Addition]) -> None:
-        """From the base model's keys and values for a text. Both stacks of an encoder-decoder read it."""
-        model, found = spec.model, dict[nn.Module, tuple[Tensor, Tensor]]()
-        if method.tokens is None:
-            return
-        if spec.embedder is None:
-            raise ValueError(f"a prefix cannot start from text, since {type(model).__name__} reads none")
-        if model.device.type == "meta":
-            raise ValueError("a prefix cannot start from text on the meta device, where the model cannot run")
-        ids = list(itertools.islice(itertools.cycle(method.tokens), method.rank))
-        size, names = model.get_input_embeddings().num_embeddings, ("input_ids", "decoder_input_ids")
-        if bad := [token for token in ids if not 0 <= token < size]:
-            raise ValueError(
-                f"the prefix's text has the token {bad[0]}, but the model has {size}; is the tokenizer its own?"
-            )
-        inputs = dict.fromkeys(names[: len(spec.stacks)], torch.tensor([ids], device=model.device))
-        before = configs.holders(model)
-        try:
-            configs.switch_attention(model, lambda config: FUSED.get(original_of(config), ANY_OTHER))
-            _observe(
-                model.base_model, model, BASE, lambda module, k, v, *_: found.update({module: (k[0], v[0])}), inputs
-            )
-        finally:
-            for module, config in before.items():
-                module.config = config
-        for site, network, _ in additions:
-            if any(place.module not in found for place in site.places):
-                raise ValueError("a text gives cross-attention no keys without an encoder; use attentions='self'")
-            network.start_from([found[place.module] for place in site.places])
+        if method.tokens is not None:
+            prefix_start.from_text(spec, method, additions)
+        elif method.init == "lora" and method.composition == "gated":
+            prefix_start.near_zero(spec, method, additions)
 
     def patch(self, spec: ModelSpec) -> None:
         for stack in spec.stacks:
@@ -168,7 +127,7 @@ def prefix_gates(model: nn.Module, **batch: Any) -> dict[str, Tensor]:
         check_plain(spec, "prefix_gates", place)
     gates, real = dict[str, Tensor](), torch.ones(())
 
-    def note(attention: nn.Module, k: Tensor, v: Tensor, mask: Tensor | None, gate: Tensor) -> None:
+    def note(attention: nn.Module, k: Tensor, v: Tensor, mask: Tensor | None, gate: Tensor, *_: object) -> None:
         nonlocal real
         stack, (kind, layer) = owners[attention], ATTENTION[attention]
         if kind == "self":  # its keys are the queries of the cross-attention that follows, too
@@ -180,5 +139,7 @@ def prefix_gates(model: nn.Module, **batch: Any) -> dict[str, Tensor]:
             table = gates.setdefault(f"{stack.role} {kind}", torch.zeros(len(stack.layers), gate.shape[1]))
             table[layer] = (gate.float() * real[:, None]).sum((0, 2)) / real.float().sum()
 
-    _observe(model, parts[0], parts[0].adapter_record.name, note, batch)
+    with evaluating(model):
+        own = ForwardContext(STATE.get(parts[0]), adapter=parts[0].adapter_record.name, observer=note)
+        context.run(own, partial(model, **batch))
     return gates

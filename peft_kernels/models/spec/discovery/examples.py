@@ -15,10 +15,29 @@ ROWS, TOKENS, DECODER_TOKENS = 2, 7, 5  # primes, so that an axis is told by its
 _SAMPLES, _FRAMES = 2400, 44  # of sound
 
 
+def _special(config: Any) -> list[Any]:
+    owners = config, config.get_text_config()
+    return [value for own in owners for name, value in vars(own).items() if "token_i" in name]
+
+
+def random_ids(config: Any, rows: int, length: int) -> Tensor:
+    """Ordinary words, the same at every call. Most vocabularies list the frequent ones first, so Zipf's law draws them.
+
+    Every other row begins with the token that starts a text, if there is one.
+    """
+    text, special = config.get_text_config(), [token for token in _special(config) if type(token) is int]
+    size = min(text.vocab_size, getattr(config, "decoder_vocab_size", None) or text.vocab_size)
+    words = (every := torch.arange(size))[~torch.isin(every, torch.tensor(special, dtype=torch.long))]
+    exponents = (1 + torch.rand(rows, length, generator=torch.Generator().manual_seed(0), device="cpu")) / 2
+    ids = words[(len(words) ** exponents).long() - 1]
+    if type(first := getattr(text, "bos_token_id", None)) is int and 0 <= first < size:
+        ids[1::2, 0] = first
+    return ids
+
+
 def token_ids(config: Any, real: Tensor) -> Tensor:
     """Ordinary words where `real` is true, and padding elsewhere."""
-    text = config.get_text_config()
-    special = [value for own in (config, text) for name, value in vars(own).items() if "token_i" in name]
+    text, special = config.get_text_config(), _special(config)
     words = torch.tensor([token for token in range(min(text.vocab_size, 16)) if token not in special])
     ids = words[torch.arange(real.numel()).view_as(real) % len(words)]
     return ids.masked_fill(~real, max(getattr(text, "pad_token_id", None) or 0, 0))
