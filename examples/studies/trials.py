@@ -57,7 +57,7 @@ def _trained(trial: Trial, data: Path, folder: Path) -> Result:
     try:
         record = running.train(Settings(tasks=tasks, dtype="bfloat16", **options), run := folder / "run", resume=True)
     except ValueError as error:
-        if (found := re.match(r"the run diverged by step ([\d,]+)", str(error))) is None:
+        if (found := re.match(r"(?:the run diverged by|the loss is \S+ at) step ([\d,]+)", str(error))) is None:
             raise
         return {"diverged": int(found[1].replace(",", ""))}
     scores = [next(own[name] * (1 if name == "perplexity" else 100) for name in _SCORES if name in own)

@@ -48,7 +48,8 @@ class Prefix(Preset):
     Attributes:
         hidden: the width of the network that makes them; None uses none.
         text: with `tokenizer`, they start as the model's own keys and values for this text, repeated to the length.
-        init: without a text, "lora" starts with the gate near zero, and "bert" from N(0, 0.02).
+        init: without a text, "lora" starts with the gate near zero, and "bert" from N(0, 0.02), as any prefix
+            without a gate does.
     """
 
     length: int = 30

@@ -1,7 +1,7 @@
 """Short passages of a corpus that hold the new words, cut by the old tokenizer and by the new."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 from peft_kernels.prepare.corpus import Corpus, Split, texts_of
 
 _PASSAGE = re.compile(r"(?:\s*\S+){1,24}")
-_LONGEST = 128  # tokens, for text without spaces
+_BOUNDARY = re.compile(r"(?<=\w)\W")
+LONGEST = 128  # tokens, for text without spaces
 
 
 class Context(NamedTuple):
@@ -26,10 +27,24 @@ class Batch(NamedTuple):
     weights: Tensor  # [B, new positions, old positions]; a row sums to 1, or to 0 where nothing corresponds
 
 
-def passages(corpus: Corpus, split: Split, words: Sequence[str], per_word: int) -> list[str]:
+def _parts(text: str, fits: Callable[[str], bool]) -> Iterator[str]:
+    """Halves, between words where there are several, until each part fits."""
+    if len(text) < 2 or fits(text):
+        yield text
+        return
+    cuts = (found.start() for found in _BOUNDARY.finditer(text))
+    cut = min(cuts, key=lambda at: abs(2 * at - len(text)), default=len(text) // 2)
+    yield from _parts(text[:cut], fits)
+    yield from _parts(text[cut:], fits)
+
+
+def passages(
+    corpus: Corpus, split: Split, words: Sequence[str], per_word: int, fits: Callable[[str], bool]
+) -> list[str]:
     """The first that give each word so many, or all that it has."""
     wanted, found = dict.fromkeys(words, per_word), list[str]()
-    for passage in (match[0] for text in texts_of(corpus) for match in _PASSAGE.finditer(text.rstrip())):
+    whole = (match[0] for text in texts_of(corpus) for match in _PASSAGE.finditer(text.rstrip()))
+    for passage in (part for text in whole if wanted.keys() & split(text) for part in _parts(text, fits)):
         if own := wanted.keys() & split(passage):
             found.append(passage)
             for word in own:
@@ -53,8 +68,7 @@ def _sources(old: Any, new: Any, first: int, causal: bool) -> Iterator[list[int]
 
 def contexts(texts: Sequence[str], old: Any, new: Any, first: int, causal: bool) -> list[Context]:
     """Those with an id from `first` on. In a causal model, only a word's last piece has seen all of it."""
-    options = {"truncation": True, "max_length": min(_LONGEST, old.model_max_length)}
-    pairs = zip(*(own(list(texts), **options).encodings if texts else () for own in (old, new)), strict=True)
+    pairs = zip(*(own(list(texts)).encodings if texts else () for own in (old, new)), strict=True)
     return [Context(a.ids, b.ids, list(_sources(a, b, first, causal))) for a, b in pairs if max(b.ids) >= first]
 
 

@@ -29,6 +29,14 @@ class Measure(NamedTuple):
     spreads: list[float]  # of each stack's last hidden states: their variance over the tokens, by their mean square
 
 
+def advice(given_rate: float | None) -> str:
+    if given_rate is None:
+        change = "with a lower rank or scale, a larger --batch-size, or one low rate such as --learning-rate 1e-4"
+    else:
+        change = f"and lower the learning rate, as by --learning-rate {given_rate / 4:.1g}, or leave it to the defaults"
+    return f"Start again with --overwrite, {change}. --ignore-divergence turns this check off"
+
+
 def without_labels(batch: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in batch.items() if name not in ("labels", TARGETS)}
 

@@ -21,13 +21,14 @@ from peft_kernels.models.patch.torch_compat import plain_key
 from peft_kernels.models.spec.model_spec import ModelSpec, find_specs
 from peft_kernels.nn import Adapter, HeadAdapter, HyperGate, LoRAUpdate, PrefixNetwork
 from peft_kernels.nn.vectors import BiasChange, PromptVectors
+from peft_kernels.ops.arguments import check_number
 
 Rates = dict[str, float]  # by a parameter's name, with * for each index in it
 
 _USUAL_WIDTH = 768  # at which the rates are these
 _BASE, _HIGHEST = 1.5 / _USUAL_WIDTH, 4e-3
 _UP = 128  # rank × scale × layers, beyond which an up matrix's rate falls
-_UP_OF_GENERATOR = 384  # which has no new head, whose first gradients push all tokens the same way
+_UP_OF_GENERATOR = 384  # a model without a new task head collapses less easily
 _LORA_DOWN = 1024  # rank × scale, summed over LoRA's matrices, beyond which a down matrix's falls by its square root
 _PREFIX_HIDDEN = 256  # the width beyond which that of a prefix's network does
 _VECTORS, _NEW_ROWS = 10.0, 0.1  # as multiples of the base rate
@@ -63,6 +64,8 @@ def _of_methods(spec: ModelSpec) -> Iterator[tuple[nn.Parameter, float]]:
     up = _UP if spec.task_head or not spec.model.can_generate() else _UP_OF_GENERATOR
     down = (_LORA_DOWN / max(loras, _LORA_DOWN)) ** 0.5
     for module in spec.model.modules():
+        if type(module) is HyperGate and spec.model.adapter_record.trains_backbone:
+            continue
         if type(module) in _FIXED:
             yield from ((parameter, _FIXED[type(module)]) for parameter in module.parameters())
         elif isinstance(module, PrefixNetwork):
@@ -132,6 +135,9 @@ def parameter_groups(model: nn.Module, batch: Mapping[str, Any], weight_decay: f
         batch: the model's inputs for a few rows, on which a task head's rate is measured.
         weight_decay: of the matrices, at the base rate. One at another rate shrinks as fast.
     """
+    check_number("weight_decay", weight_decay)
+    if weight_decay < 0:
+        raise ValueError(f"weight_decay is {weight_decay}; it must not be negative")
     if (spec := _spec(model)) is None:
         raise ValueError(f"the layers of {type(model).__name__} were not found, and the rates follow from them")
     if hasattr(spec.model, "peft_config"):

@@ -110,11 +110,7 @@ class _Run:
         """Raises instead, unless the best evaluation is from a time when all was well."""
         if self.monitor is None or (fault := self.monitor.fault(losses)) is None:
             return False
-        lower = min([self.record["learning_rate"], *self.record["learning_rates"].values()]) / 4
-        message = (
-            f"the run diverged by step {len(losses):,}: {fault}. Start again with --overwrite, and lower the learning "
-            f"rate, as by --learning-rate {lower:.1g}, or the method's scale; --ignore-divergence trains on"
-        )
+        message = f"the run diverged by step {len(losses):,}: {fault}. {divergence.advice(self.settings.learning_rate)}"
         if not validation.history or validation.best["step"] > len(losses) - 2 * divergence.INTERVAL:
             raise ValueError(message)
         self.record["diverged"] = len(losses)
@@ -126,7 +122,7 @@ class _Run:
         self._check_resumed()
         dtype = settings.dtype or (self.resumed or {}).get("dtype") or default_dtype()
         arguments = arguments_for(settings, str(self.folder.path), recipe.trains_backbone)
-        device = arguments.device if self.resumed is None else None
+        device = arguments.device if self.resumed is None or settings.noisytune else None  # noise reads the rows
         model, tokenizer, run["base"] = build_model(settings, recipe, data, dtype, self.start, device, say)
         stream = build_stream(settings, data, tokenizer, say)
         given = settings.learning_rate or (self.resumed or {}).get("learning_rate")
@@ -143,6 +139,8 @@ class _Run:
         run["learning_rates"] = self._rates(model, rows, rate)
         loop.make_optimizer(rate, run["learning_rates"])
         self.monitor = None if settings.ignore_divergence else divergence.Monitor(loop.model, rows, data.spec.writes)
+        if self.monitor is not None:
+            self.monitor.sign = (self.resumed or {}).get("sign_of_divergence")
         labels = f", {len(data.spec.labels)} labels" * (data.kind in NAMED)
         say(
             f"{data.kind}, {sum(run['rows']):,} rows{labels}: {sizes.trainable:,} of {sizes.total:,} parameters train, "
@@ -189,7 +187,9 @@ class _Run:
             if done % settings.save_steps == 0 or done == stream.steps or validation.has_run_out:
                 state = loop.state()
                 if writes:
-                    self.folder.write_checkpoint(run, state)
+                    self.folder.write_checkpoint(
+                        run | {"sign_of_divergence": self.monitor and self.monitor.sign}, state
+                    )
             self.watcher.step(done, stream.steps, loop.losses[-1], int(stream.tokens[done - 1]))
             return validation.has_run_out
 

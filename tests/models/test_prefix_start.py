@@ -108,6 +108,18 @@ def test_a_second_adapter_starts_from_the_base_and_not_from_the_first():
     torch.testing.assert_close(*(model.model.self_prefix["default"].vectors() for model in models))
 
 
+def test_the_default_device_and_dtype_change_nothing():
+    base = with_leaning_queries(families.base("llama", vocab_size=32000))
+    expected, ours = pk.adapt(copy.deepcopy(base), pk.Prefix(3, 8)), copy.deepcopy(base)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.device("meta"):
+            pk.adapt(ours, pk.Prefix(3, 8))
+    finally:
+        torch.set_default_dtype(torch.float32)
+    torch.testing.assert_close(*(model.model.self_prefix["default"].mlp[2].bias for model in (ours, expected)))
+
+
 def test_a_four_bit_base_can_still_train_afterwards():
     model = families.quantised(families.base("llama", hidden_size=64, intermediate_size=64), torch.bfloat16)
     found = families.results(pk.adapt(model, pk.Prefix(3, None)).train(), families.batch())

@@ -91,7 +91,25 @@ def test_bad_options(options, message):
 
 def test_passages_give_each_word_its_share_and_stop_there():
     texts = ["abc w1", "abc w2", "w3 w4", "abc de", "abc w5", "w6 " * 24 + "de w7", "de w8"]
-    assert contexts.passages(texts, str.split, ["abc", "de"], 2) == ["abc w1", "abc w2", "abc de", " de w7"]
+    assert contexts.passages(texts, str.split, ["abc", "de"], 2, lambda text: True) == [
+        "abc w1",
+        "abc w2",
+        "abc de",
+        " de w7",
+    ]
+
+
+@pytest.mark.parametrize("text", ["w1," * 100 + "abc", "badge cafe " * 12], ids=["no spaces", "many pieces"])
+def test_a_long_passage_is_cut_to_the_models_positions_and_the_tokenizers_cut_nothing_afterwards(text):
+    old = tokenizer()
+    report = pk.expand_vocab(families.base("bert"), old, corpus=[text] * 9, init="pieces", distill=True)
+    assert not report.distillation.unseen and report.distillation.error_after < report.distillation.error_before
+    assert old.backend_tokenizer.truncation is report.tokenizer.backend_tokenizer.truncation is None
+
+
+def test_gates_by_task_are_refused():
+    with pytest.raises(ValueError, match="expand the vocabulary first"):
+        expand(pk.adapt(families.base("bert"), pk.HyperGrid("LG", 4, 6, tasks=2)), distill=True)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma", "openai-community/gpt2", "google-bert/bert-base-uncased"])

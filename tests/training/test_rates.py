@@ -58,7 +58,7 @@ def test_every_matrix_decays_as_fast_and_a_backbone_has_its_own_rate():
     found, decays = by_name(model, groups), by_name(model, groups, "weight_decay")
     assert {rate for key, rate in found.items() if key.startswith("roberta")} == {1e-4} and len(set(found.values())) > 1
     for key, parameter in model.named_parameters():
-        assert found[key] * decays[key] == pytest.approx(1e-5 * (parameter.dim() > 1))
+        assert found[key] * decays[key] == pytest.approx(2e-5 * (parameter.dim() > 1))
     with pytest.raises(ValueError, match="peft's layers"):
         parameter_groups(families.with_lora(), families.batch())
 
@@ -100,12 +100,16 @@ def _soon(monkeypatch):
         ("gpt2", "--method full --task causal --learning-rate 20", "the loss has risen from"),
     ],
 )
-def test_a_run_that_diverges_stops_early_with_advice(family, options, sign, model_of, colours, command):
+def test_a_run_that_diverges_stops_early_with_advice(family, options, sign, model_of, colours, command, monkeypatch):
     line = f"train --model {model_of(family)} --train train.csv --max-steps 25 --out run {options}"
     printed = command(line, 2)
     assert "diverged by step 20" in printed and sign in printed and "as by --learning-rate" in printed
     assert not list(Path().glob("run/*"))
-    command(f"{line} --ignore-divergence")
+    with monkeypatch.context() as patch:
+        break_after(patch, 15)
+        command(f"{line} --save-steps 12", 130)
+    assert "diverged by step 20" in command("train --resume --out run", 2)
+    command("train --resume --out run --ignore-divergence")
     assert len(record()["losses"]) == 25
 
 

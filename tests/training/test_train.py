@@ -156,15 +156,17 @@ def test_noise_and_new_words_come_back_for_prediction(model_of, write, command):
         assert predictions(command, "train.csv") == [label for _, label in rows]
 
 
-def test_distilled_words_come_back_and_a_resumed_run_has_them(model_of, write, command, monkeypatch):
+@pytest.mark.parametrize("noise", ["", "--noisytune"])
+def test_distilled_words_come_back_and_a_resumed_run_has_them(noise, model_of, write, command, monkeypatch):
     write("train.csv", "text,label", rows := [("w1 abc", "x"), ("w1 cab", "y")] * 8)
-    line = f"train --model {model_of('bert')} --train train.csv --vocab --distill {QUICK} --save-steps 2 --out"
+    base = model_of("bert", vocab_size=64)  # the new words fill spare rows, which the noise's scale counts
+    line = f"train --model {base} --train train.csv {noise} --vocab --distill {QUICK} --save-steps 2 --out"
     assert "distilled on 16 passages" in command(f"{line} run")
     assert predictions(command, "train.csv") == [label for _, label in rows]
     with monkeypatch.context() as patch:
         break_after(patch, 3)
         command(f"{line} broken", 130)
-    assert "distilled" not in command("train --resume --out broken")
+    assert ("distilled" in command("train --resume --out broken")) == bool(noise)
     torch.testing.assert_close(weights("broken"), weights("run"), rtol=0, atol=0)
 
 

@@ -1,8 +1,11 @@
 """`expand_vocab`: from a domain's words to a longer tokenizer, and a model with rows for them."""
 
 import collections
+import math
+import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +20,7 @@ from peft_kernels.models.peft_compat import peft_layers
 from peft_kernels.ops.arguments import check_choice, check_count, check_flag
 from peft_kernels.prepare import contexts
 from peft_kernels.prepare.alignment import Alignment
-from peft_kernels.prepare.corpus import count_words, train_vectors
+from peft_kernels.prepare.corpus import count_words, texts_of, train_vectors
 from peft_kernels.prepare.lexicon import Lexicon
 from peft_kernels.prepare.rows import INITS, new_rows
 from peft_kernels.prepare.selection import Distillation, VocabularyReport, neighbours, select
@@ -82,6 +85,11 @@ def _warn_of_poor_fit(fit: Alignment | None, blend: bool, distills: bool) -> Non
         )
 
 
+def _fits(model: PreTrainedModel, tokenizer: Any, text: str) -> bool:
+    room = getattr(model.config, "max_position_embeddings", math.inf) - 2  # RoBERTa's positions begin at 2
+    return len(tokenizer(text, verbose=False)["input_ids"]) <= min(contexts.LONGEST, room)
+
+
 def _distilled(
     tables: Tables, rows: Tensor, texts: list[str], old: Any, new: Any, first: int, seed: int
 ) -> tuple[Tensor, Distillation]:
@@ -99,7 +107,10 @@ def expand(
         check_count("distill", distill)
     if distill and corpus is None:
         raise ValueError("distill needs texts that hold the new words; give a corpus")
-    corpus = list(corpus) if distill and isinstance(corpus, Iterator) else corpus  # it is read twice
+    if distill and not isinstance(corpus, str | os.PathLike | Collection):
+        corpus = list(texts_of(corpus))  # it is read twice
+    if distill and records(model) and (grid := model.adapter_record.grid) is not None and grid.tasks is not None:
+        raise ValueError("distill cannot run a model that HyperGrid gates by task ids; expand the vocabulary first")
     check_choice("init", init, INITS)
     check_flag("blend", blend)
     for name, value in {"max_new": max_new, "min_count": min_count}.items():
@@ -124,7 +135,8 @@ def expand(
     _warn_of_poor_fit(made.alignment, blend, bool(distill))
     rows, distilled = made.rows, None
     if distill:
-        texts = contexts.passages(corpus, lexicon.split, added, PASSAGES if distill is True else distill)
+        fits = partial(_fits, model, tokenizer)
+        texts = contexts.passages(corpus, lexicon.split, added, PASSAGES if distill is True else distill, fits)
         with locked(model):
             rows, distilled = _distilled(tables, rows, texts, tokenizer, longer, ids.start, seed)
     report = VocabularyReport(

@@ -156,7 +156,10 @@ def _inputs(spec: ModelSpec) -> Iterator[Arguments]:
             inputs = inputs | {name: ids for name in inputs if name.endswith("input_ids")}
             rotates = getattr(config, "rope_parameters", None) and len(spec.stacks) == 1 and longest > 2 * length
             if rotates and "position_ids" in parameters_of(type(base)):
-                starts = torch.logspace(math.log10(length), math.log10(longest - length), _ROWS).long() - length
+                starts = (
+                    torch.logspace(math.log10(length), math.log10(longest - length), _ROWS, dtype=torch.float32).long()
+                    - length
+                )
                 inputs["position_ids"] = starts.clamp(min=0)[:, None] + torch.arange(length)
         masks = {
             name: inputs[name.replace("attention_mask", "input_ids")] for name in inputs if "attention_mask" in name
@@ -209,18 +212,16 @@ def closing_key(sample: Sample, length: int) -> Tensor:
     spread = centred.mT @ centred / q.shape[1]
     spread.diagonal(dim1=1, dim2=2).add_(centred.square().mean((1, 2))[:, None] + 1e-12)
     direction = F.normalize(-torch.linalg.solve(spread, mean.mT)[..., 0], dim=1)
-    norms = torch.linspace(0, _LONGEST_KEY, _LENGTHS) * sample.key_norm[:, None]  # [H, tried]
+    norms = torch.linspace(0, _LONGEST_KEY, _LENGTHS, dtype=torch.float32) * sample.key_norm[:, None]  # [H, tried]
     logits = norms[..., None] * (q @ direction[..., None]).mT + (math.log(length) - sample.lse)[:, None]
     best = F.softplus(logits).mean(2).clamp(min=GATE).argmin(1, keepdim=True)
     return (direction * norms.gather(1, best)).float()
 
 
-def near_zero(spec: ModelSpec, method: Delta, additions: Sequence[Addition]) -> None:
-    """On the meta device there is nothing to measure, and the prefix has no values yet either."""
-    if any(p.is_meta for p in base_parameters(spec.model).values()) and dispatch.execution_device(spec.model) is None:
-        return
-    places = [place for addition in additions for place in addition.site.places]
-    samples = _samples(spec, places)
+def _shift(
+    spec: ModelSpec, method: Delta, additions: Sequence[Addition], samples: dict[nn.Module, Sample] | str
+) -> None:
+    places = (place for addition in additions for place in addition.site.places)
     reason, samples = (samples, {}) if isinstance(samples, str) else ("a made-up input did not reach it", samples)
     for place in itertools.islice((place for place in places if place.module not in samples), 1):
         warnings.warn(
@@ -229,9 +230,18 @@ def near_zero(spec: ModelSpec, method: Delta, additions: Sequence[Addition]) -> 
             stacklevel=2,
         )
     for site, network, _ in additions:
-        shifts = [torch.zeros(2, heads, 1, size) for heads, size in network.shapes]
+        shifts = [torch.zeros(2, heads, 1, size, dtype=torch.float32) for heads, size in network.shapes]
         for shift, sample in zip(shifts, (samples.get(place.module) for place in site.places), strict=True):
             if sample is not None:
                 for side, found in zip(shift, (closing_key(sample, method.rank), sample.output), strict=True):
                     side[:, 0, : found.shape[1]] = found.repeat_interleave(len(side) // len(found), 0)
         network.shift([(key, value) for key, value in shifts])
+
+
+def near_zero(spec: ModelSpec, method: Delta, additions: Sequence[Addition]) -> None:
+    """On the meta device there is nothing to measure, and the prefix has no values yet either."""
+    if any(p.is_meta for p in base_parameters(spec.model).values()) and dispatch.execution_device(spec.model) is None:
+        return
+    places = [place for addition in additions for place in addition.site.places]
+    with torch.device("cpu"):  # whatever the default is
+        _shift(spec, method, additions, _samples(spec, places))

@@ -28,7 +28,7 @@ def random_ids(config: Any, rows: int, length: int) -> Tensor:
     text, special = config.get_text_config(), [token for token in _special(config) if type(token) is int]
     size = min(text.vocab_size, getattr(config, "decoder_vocab_size", None) or text.vocab_size)
     words = (every := torch.arange(size))[~torch.isin(every, torch.tensor(special, dtype=torch.long))]
-    exponents = (1 + torch.rand(rows, length, generator=torch.Generator().manual_seed(0), device="cpu")) / 2
+    exponents = (1 + torch.rand(rows, length, generator=torch.Generator().manual_seed(0), dtype=torch.float32)) / 2
     ids = words[(len(words) ** exponents).long() - 1]
     if type(first := getattr(text, "bos_token_id", None)) is int and 0 <= first < size:
         ids[1::2, 0] = first
