@@ -16,6 +16,7 @@ class Study(NamedTuple):
     rows: dict[str, dict[str, Cell]]
     paired: bool = True  # whether each score is also given as its difference from the first row's
     also: tuple[str, ...] = ()  # other figures of the first column's results
+    tasks: tuple[str, ...] = ()  # the names of that column's scores, to show each one's mean
 
     @property
     def trials(self) -> list[Trial]:
@@ -38,6 +39,11 @@ def budget() -> Study:
     methods = "mam", "parallel:rank=48", "sequential:rank=48", "lora:rank=24", "prefix:length=48"
     rows = {name: {title: seeds(3, method, task) for title, task in TASKS.items()} for name, method in _named(methods)}
     return Study("`--method`", rows, also=("parameters",))
+
+
+def roberta() -> Study:
+    rows = {"`mam`": {"Banking77, accuracy": seeds(1, "mam", "banking", model=ROBERTA)}}
+    return Study("`--method`", rows, paired=False, also=("parameters",))
 
 
 def tiny() -> Study:
@@ -101,4 +107,25 @@ def words() -> Study:
     return Study("New words", rows, also=("tokens",))
 
 
-STUDIES = {study.__name__: study for study in (budget, tiny, scale, start, stability, words)}
+def noise() -> Study:
+    sets = {"Verses, accuracy": ("poems", 4), "Banking77 from 770 rows, accuracy": ("banking:770", 5)}
+    rows = {
+        name: {title: seeds(10, "full", task, epochs=epochs, **own) for title, (task, epochs) in sets.items()}
+        for name, own in (("None", dict[str, Any]()), ("0.15", {"noisytune": 0.15}))
+    }
+    return Study("Strength", rows)
+
+
+def hypergrid() -> Study:
+    """At a temperature of 1, a shared model sees each row as often as the task's own model does."""
+    tasks, epochs = ("banking:1000", "snli:2000", "poems"), 6
+    cells = {
+        "A model for each task": [[trial("full", task, seed=n, epochs=epochs) for task in tasks] for n in range(3)]
+    }
+    for name, method in ("One model", "full"), ("One model with HyperGrid", "hypergrid"):
+        cells[name] = seeds(3, method, *tasks, epochs=epochs, temperature=1.0)
+    rows = {name: {"Mean accuracy": cell} for name, cell in cells.items()}
+    return Study("", rows, also=("gate difference",), tasks=("Banking77", "SNLI", "Verses"))
+
+
+STUDIES = {study.__name__: study for study in (budget, tiny, scale, start, stability, words, noise, hypergrid, roberta)}

@@ -48,14 +48,20 @@ def _figure(cell: Cell, results: Results, name: str) -> str:
     return f"{statistics.fmean(values):,.0f}" if isinstance(values[0], int) else f"{statistics.fmean(values):.3g}"
 
 
+def _by_task(cell: Cell, results: Results, count: int) -> list[str]:
+    seeds = [[score for one in own for score in one.get("scores", ())] for own in _found(cell, results)]
+    return [f"{statistics.fmean(own):.1f}" for own in zip(*seeds, strict=False)] or [""] * count
+
+
 def table(study: Study, results: Results) -> str:
     first = next(iter(study.rows.values()))
     columns = list(dict.fromkeys(title for row in study.rows.values() for title in row))
-    header = [study.heading, *(name.capitalize() for name in study.also)]
+    header = [study.heading, *(name.capitalize() for name in study.also), *study.tasks]
     header += [title for column in columns for title in [column, *["Difference"] * study.paired]]
     lines = [header, ["---", *["--:"] * (len(header) - 1)]]
     for name, row in study.rows.items():
         lines.append([name, *(_figure(row.get(columns[0], []), results, own) for own in study.also)])
+        lines[-1] += _by_task(row[columns[0]], results, len(study.tasks)) if study.tasks else []
         for column in columns:
             lines[-1].append(_score(cell := row.get(column, []), results))
             if study.paired:
