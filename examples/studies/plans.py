@@ -8,6 +8,7 @@ from trials import Trial
 MINILM, DISTILBERT = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilbert-base-uncased"
 ROBERTA, DISTILGPT2 = "FacebookAI/roberta-base", "distilbert/distilgpt2"
 TASKS = {"Banking77, accuracy": "banking", "NCBI, F1": "ncbi"}
+WHOLE: dict[str, Any] = {"dtype": "float32"}  # for runs that train every weight
 Cell = list[list[Trial]]  # for each seed, the trials whose scores are averaged
 
 
@@ -41,11 +42,6 @@ def budget() -> Study:
     return Study("`--method`", rows, also=("parameters",))
 
 
-def roberta() -> Study:
-    rows = {"`mam`": {"Banking77, accuracy": seeds(1, "mam", "banking", model=ROBERTA)}}
-    return Study("`--method`", rows, paired=False, also=("parameters",))
-
-
 def tiny() -> Study:
     methods = "multi-head:rank=5", "prefix:length=5", "parallel:rank=5,site=attention", "parallel:rank=5"
     rows = {name: {"NCBI, F1": seeds(3, method, "ncbi")} for name, method in _named(methods)}
@@ -56,7 +52,7 @@ def scale() -> Study:
     """At one rate for all tensors, as in the paper."""
     rows = {
         f"{scale}": {"NCBI, F1": seeds(3, f"parallel:rank=48,scale={scale}", "ncbi", learning_rate=1e-3)}
-        for scale in (1, 4, "learned")
+        for scale in (1, 4)
     }
     return Study("Scale", rows | {"1, at the default rates": {"NCBI, F1": seeds(3, "parallel:rank=48", "ncbi")}})
 
@@ -110,7 +106,7 @@ def words() -> Study:
 def noise() -> Study:
     sets = {"Verses, accuracy": ("poems", 4), "Banking77 from 770 rows, accuracy": ("banking:770", 5)}
     rows = {
-        name: {title: seeds(10, "full", task, epochs=epochs, **own) for title, (task, epochs) in sets.items()}
+        name: {title: seeds(10, "full", task, epochs=epochs, **WHOLE, **own) for title, (task, epochs) in sets.items()}
         for name, own in (("None", dict[str, Any]()), ("0.15", {"noisytune": 0.15}))
     }
     return Study("Strength", rows)
@@ -118,14 +114,12 @@ def noise() -> Study:
 
 def hypergrid() -> Study:
     """At a temperature of 1, a shared model sees each row as often as the task's own model does."""
-    tasks, epochs = ("banking:1000", "snli:2000", "poems"), 6
-    cells = {
-        "A model for each task": [[trial("full", task, seed=n, epochs=epochs) for task in tasks] for n in range(3)]
-    }
+    tasks, options = ("banking:1000", "snli:1500", "poems"), WHOLE | {"epochs": 10}
+    cells = {"A model for each task": [[trial("full", task, seed=n, **options) for task in tasks] for n in range(3)]}
     for name, method in ("One model", "full"), ("One model with HyperGrid", "hypergrid"):
-        cells[name] = seeds(3, method, *tasks, epochs=epochs, temperature=1.0)
+        cells[name] = seeds(3, method, *tasks, temperature=1.0, **options)
     rows = {name: {"Mean accuracy": cell} for name, cell in cells.items()}
-    return Study("", rows, also=("gate difference",), tasks=("Banking77", "SNLI", "Verses"))
+    return Study("", rows, also=("last loss", "gate difference"), tasks=("Banking77", "SNLI", "Verses"))
 
 
-STUDIES = {study.__name__: study for study in (budget, tiny, scale, start, stability, words, noise, hypergrid, roberta)}
+STUDIES = {study.__name__: study for study in (budget, tiny, scale, start, stability, words, noise, hypergrid)}

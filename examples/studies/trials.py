@@ -19,6 +19,7 @@ from peft_kernels.training.settings import Settings
 Trial = dict[str, Any]  # `Settings`, with `data` and `split` in the place of its tasks
 Result = dict[str, Any]
 RESULTS = "methods.jsonl"
+_DEFAULTS: Trial = {"dtype": "bfloat16"}
 _SCORES = ("entity F1", "accuracy", "perplexity")  # the first that a task has
 
 
@@ -46,16 +47,16 @@ def _tokens(folder: Path, trial: Trial, data: Path) -> int:
 def _gate_difference(folder: Path, names: list[str]) -> float:
     """The root mean square of a multiplier's distance from its mean over the tasks."""
     tasks = [Task(name, f"{name}: ", [("a text", 0)]) for name in names]
-    gates = task_gates(pk.from_pretrained(folder), hf.AutoTokenizer.from_pretrained(folder), tasks)
+    gates = task_gates(*pk.from_pretrained(folder), tasks)
     by_task = torch.stack([torch.stack(list(own.values())) for own in gates.values()])
     return float(by_task.var(0, correction=0).mean().sqrt())
 
 
 def _trained(trial: Trial, data: Path, folder: Path) -> Result:
-    options = {name: value for name, value in trial.items() if name not in ("data", "split")}
+    options = {name: value for name, value in (_DEFAULTS | trial).items() if name not in ("data", "split")}
     tasks = [sources.source(task, data, trial["split"], folder, len(trial["data"]) > 1) for task in trial["data"]]
     try:
-        record = running.train(Settings(tasks=tasks, dtype="bfloat16", **options), run := folder / "run", resume=True)
+        record = running.train(Settings(tasks=tasks, **options), run := folder / "run", resume=True)
     except ValueError as error:
         if (found := re.match(r"(?:the run diverged by|the loss is \S+ at) step ([\d,]+)", str(error))) is None:
             raise

@@ -9,6 +9,7 @@ import torch
 import transformers as hf
 
 from peft_kernels.checkpoint import pretrained
+from peft_kernels.models.layers.dequantise import REPACKS
 
 MODELS = {
     "classification": "AutoModelForSequenceClassification",
@@ -77,10 +78,10 @@ def load_tokenizer(name: str) -> Any:
 
 
 def keep_layout(model: Any, chosen: Callable[[Any], bool] = lambda layer: True) -> None:
-    """On some CPUs bitsandbytes repacks a 4-bit layer as it first evaluates, for a kernel without a backward pass."""
+    """Keeps bitsandbytes from repacking these layers, which need not be fused."""
     for layer in model.modules():
-        if getattr(layer, "support_avx512bf16_for_cpu", False) and chosen(layer):
-            layer.support_avx512bf16_for_cpu = False
+        if getattr(layer, REPACKS, False) and chosen(layer):
+            setattr(layer, REPACKS, False)
 
 
 def load_base(spec: Spec, name: str, tokenizer: Any, dtype: str, dequantised: bool = False) -> Any:

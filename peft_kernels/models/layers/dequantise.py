@@ -13,6 +13,9 @@ from peft_kernels.ops.arguments import autocast_dtype
 from peft_kernels.ops.dora import Quantised
 from peft_kernels.ops.products import FourBit
 
+# Where this is set, a 4-bit layer is repacked as it first evaluates, for a kernel without a backward pass.
+REPACKS = "support_avx512bf16_for_cpu"
+
 
 def bits_of(linear: Any) -> int | None:
     """4 or 8 for a layer of bitsandbytes whose weight can be dequantised, and else None."""
@@ -86,8 +89,8 @@ def packed(linear: Any, x: Tensor) -> FourBit | None:
 
 
 def keep_layout(linear: nn.Module) -> None:
-    if getattr(linear, "support_avx512bf16_for_cpu", False):
-        patch_set.set_attributes(linear, support_avx512bf16_for_cpu=False)
+    if getattr(linear, REPACKS, False):
+        patch_set.set_attributes(linear, **{REPACKS: False})
 
 
 def source(linear: Any, x: Tensor) -> Quantised:

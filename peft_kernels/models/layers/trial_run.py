@@ -9,9 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from peft_kernels.models.layers.dequantise import REPACKS
 from peft_kernels.ops import products
-
-_REPACKS = "support_avx512bf16_for_cpu"  # of a 4-bit layer, which would lose its backward pass as it first evaluates
 
 
 class _OurMatmuls(TorchFunctionMode):
@@ -41,12 +40,12 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 @contextlib.contextmanager
 def trial_run(model: nn.Module) -> Iterator[None]:
     """In evaluation mode, and without gradients unless they are enabled inside."""
-    repacking = [module for module in model.modules() if getattr(module, _REPACKS, False)]
+    repacking = [module for module in model.modules() if getattr(module, REPACKS, False)]
     try:
         for module in repacking:
-            setattr(module, _REPACKS, False)
+            setattr(module, REPACKS, False)
         with evaluating(model), _OurMatmuls():
             yield
     finally:
         for module in repacking:
-            setattr(module, _REPACKS, True)
+            setattr(module, REPACKS, True)
