@@ -148,7 +148,7 @@ def test_without_dora_methods_and_files_do_not_mention_it(tmp_path):
 
 
 def test_the_command_lines_names():
-    assert recipe_of("dora", 1) == recipe_of("lora:dora=true", 1) == ([pk.LoRA(16, dora=True)], 1e-3)
+    assert recipe_of("dora", 1) == recipe_of("lora:dora=true", 1) == ([pk.LoRA(16, dora=True)],)
 
 
 def test_it_can_be_switched_to_but_not_mixed():

@@ -11,6 +11,7 @@ from harness.state import snapshot
 
 import peft_kernels as pk
 from peft_kernels.models.tuners import prefix_start
+from peft_kernels.ops import products
 
 TEXTS = [
     "I am still waiting for the card that I ordered last week.",
@@ -134,3 +135,14 @@ def test_a_random_start_that_was_not_asked_for_is_named():
     assert model.model.self_prefix["default"].vectors().abs().max() < 0.15
     with pytest.raises(ValueError, match="tokens give it its start"):
         pk.Delta("prefix", "parallel", "head", "gated", 3, tokens=[4], init="bert")
+
+
+@pytest.mark.on("cpu")
+@pytest.mark.may_launch_nothing
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_the_start_takes_our_matmul_in_half_precision_unless_plain_pytorch_is_asked_for(target, dtype, backend):
+    with pk.use_backend(backend):
+        pk.adapt(families.base("bert").to(dtype), pk.Prefix(4))
+    ours = backend == "cpu" and dtype == torch.bfloat16 and products.may_take(dtype)
+    assert set(target.launched) == ({"product"} if ours else set())

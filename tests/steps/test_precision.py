@@ -173,6 +173,7 @@ def test_evaluating_leaves_the_4_bit_weights_as_they_were(target, backend):
 
 @pytest.mark.on("cpu")
 @pytest.mark.parametrize("double", [False, True])
+@pytest.mark.may_launch_nothing
 def test_qlora_after_bitsandbytes_has_repacked_its_weights_for_decoding(target, double):
     model, inputs = with_lora("llama", quantised(base(**WIDE), HALF, double=double)), batch(lengths=(40, 40))
     expected = results(model, inputs)
@@ -181,6 +182,7 @@ def test_qlora_after_bitsandbytes_has_repacked_its_weights_for_decoding(target, 
     if not any(is_repacked(module) for module in model.modules() if type(module).__name__ == "Linear4bit"):
         pytest.skip("bitsandbytes repacks only on a CPU with AVX-512's bfloat16 instructions")
     assert_alike(results(pk.fuse(model).train(), inputs), expected, 8e-2)
+    assert target.launched
 
 
 @pytest.mark.on("cpu")

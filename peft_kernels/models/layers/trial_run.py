@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from peft_kernels.backends.choice import requested_backend
 from peft_kernels.models.layers.dequantise import REPACKS
 from peft_kernels.ops import products
 
@@ -20,7 +21,7 @@ class _OurMatmuls(TorchFunctionMode):
         if function is F.linear and not kwargs and len(args) == 3:
             x, weight, _ = args
             plain = type(x) is Tensor and type(weight) is nn.Parameter and x.is_cpu and x.dtype == weight.dtype
-            if plain and weight.shape[1:] == x.shape[-1:] and products.takes(x.shape[:-1].numel(), weight):
+            if plain and weight.shape[1:] == x.shape[-1:] and x.itemsize == 2 and products.may_take(x.dtype):
                 return products.linear(*args)
         return function(*args, **kwargs or {})
 
@@ -44,7 +45,7 @@ def trial_run(model: nn.Module) -> Iterator[None]:
     try:
         for module in repacking:
             setattr(module, REPACKS, False)
-        with evaluating(model), _OurMatmuls():
+        with evaluating(model), contextlib.nullcontext() if requested_backend() == "reference" else _OurMatmuls():
             yield
     finally:
         for module in repacking:
