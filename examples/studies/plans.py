@@ -115,9 +115,9 @@ def noise() -> Study:
 def hypergrid() -> Study:
     """At a temperature of 1, a shared model sees each row as often as the task's own model does."""
     tasks, options = ("banking:1000", "snli:1500", "poems"), WHOLE | {"epochs": 10}
-    cells = {"A model for each task": [[trial("full", task, seed=n, **options) for task in tasks] for n in range(3)]}
-    for name, method in ("One model", "full"), ("One model with HyperGrid", "hypergrid"):
-        cells[name] = seeds(3, method, *tasks, temperature=1.0, **options)
+    shared = {"One model": "full", "One model with HyperGrid": "hypergrid"}
+    cells = {name: seeds(3, method, *tasks, temperature=1.0, **options) for name, method in shared.items()}
+    cells["A model for each task"] = [[trial("full", task, seed=n, **options) for task in tasks] for n in range(3)]
     rows = {name: {"Mean accuracy": cell} for name, cell in cells.items()}
     return Study("", rows, also=("last loss", "gate difference"), tasks=("Banking77", "SNLI", "Verses"))
 

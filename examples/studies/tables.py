@@ -12,7 +12,7 @@ Results = Mapping[str, Result]
 
 def with_interval(values: Sequence[float], sign: str = "") -> str:
     """By Student's t."""
-    mean = f"{statistics.fmean(values):{sign}.1f}".replace("-", "−")
+    mean = f"{statistics.fmean(values):{sign}z.1f}".replace("-", "−")
     if len(values) < 2:
         return mean
     return f"{mean} ± {stats.t.ppf(0.975, len(values) - 1) * stats.sem(values):.1f}"
