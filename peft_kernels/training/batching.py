@@ -26,6 +26,10 @@ def padded(rows: Sequence[Features], pad: int, left: bool = False) -> dict[str, 
     }
 
 
+def without_labels(batch: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in batch.items() if name not in ("labels", TARGETS)}
+
+
 def batches(
     rows: Sequence[Features], size: int, pad: int, device: torch.device, left: bool = False
 ) -> Iterator[tuple[list[int], dict[str, Tensor]]]:

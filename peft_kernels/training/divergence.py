@@ -13,7 +13,7 @@ from torch import Tensor
 
 from peft_kernels.models.layers.trial_run import evaluating
 from peft_kernels.models.patch.dispatch import reshard
-from peft_kernels.training.batching import TARGETS
+from peft_kernels.training.batching import without_labels
 from peft_kernels.training.losses import Loss
 
 INTERVAL = 50  # steps
@@ -35,10 +35,6 @@ def advice(given_rate: float | None) -> str:
     else:
         change = f"and lower the learning rate, as by --learning-rate {given_rate / 4:.1g}, or leave it to the defaults"
     return f"Start again with --overwrite, {change}. --ignore-divergence turns this check off"
-
-
-def without_labels(batch: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name: tensor for name, tensor in batch.items() if name not in ("labels", TARGETS)}
 
 
 def _spread(states: Sequence[Tensor]) -> float:

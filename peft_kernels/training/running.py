@@ -14,6 +14,7 @@ from peft_kernels import api
 from peft_kernels.checkpoint import files
 from peft_kernels.models.patch.dispatch import gathered
 from peft_kernels.training import card, digests, divergence, losses, rates, resuming, scaling, validating
+from peft_kernels.training.batching import without_labels
 from peft_kernels.training.data import Data, digest_of
 from peft_kernels.training.earlier import Earlier
 from peft_kernels.training.evaluating import scored
@@ -101,7 +102,7 @@ class _Run:
         """A run goes on at the rates that it began with, whatever the rule is now."""
         if self.resumed is not None or self.settings.learning_rate:
             return (self.resumed or {}).get("learning_rates", {})
-        found = [rates.learning_rates(model, map(divergence.without_labels, rows), base)]
+        found = [rates.learning_rates(model, map(without_labels, rows), base)]
         if dist.is_initialized():
             dist.broadcast_object_list(found)
         return found[0]
