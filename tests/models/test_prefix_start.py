@@ -56,6 +56,23 @@ def test_a_fresh_mam_keeps_a_pretrained_models_loss(name):
     assert loss - before < (random - before) / 5 and loss < 1.03 * before
 
 
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small", "openai/whisper-tiny"])
+def test_a_fresh_prefix_keeps_an_encoder_decoders_predictions(name):
+    ids = hf.AutoTokenizer.from_pretrained(name)(TEXTS[:1], return_tensors="pt").input_ids
+    if "whisper" in name:
+        model, seconds = hf.AutoModelForSpeechSeq2Seq.from_pretrained(name), torch.arange(48_000) / 16_000
+        sound = (900 * seconds + 30 * (9 * seconds).sin()).sin() * (5 * seconds).sin() / 5
+        heard = hf.AutoFeatureExtractor.from_pretrained(name)(sound.numpy(), sampling_rate=16_000, return_tensors="pt")
+        inputs = {"input_features": heard.input_features, "decoder_input_ids": ids}
+    else:
+        model, inputs = hf.AutoModelForSeq2SeqLM.from_pretrained(name), {"input_ids": ids, "labels": ids}
+    with torch.no_grad():
+        before = model(**inputs).logits[0].log_softmax(1)
+        after = pk.adapt(model, pk.Prefix(hidden=None)).eval()(**inputs).logits[0].log_softmax(1)
+    assert torch.nn.functional.kl_div(after, before, reduction="batchmean", log_target=True) < 0.01
+
+
 @pytest.mark.oldest
 @pytest.mark.parametrize("hidden", [None, 8])
 @pytest.mark.parametrize("family", ["bert", "llama", "gemma3_text", "bart"])

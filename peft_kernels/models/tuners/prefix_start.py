@@ -161,6 +161,8 @@ def _inputs(spec: ModelSpec) -> Iterator[Arguments]:
                     - length
                 )
                 inputs["position_ids"] = starts.clamp(min=0)[:, None] + torch.arange(length)
+        if "decoder_input_ids" in inputs:
+            inputs = examples.with_special_tokens(spec.model.config, inputs)
         masks = {
             name: inputs[name.replace("attention_mask", "input_ids")] for name in inputs if "attention_mask" in name
         }

@@ -20,19 +20,35 @@ def _special(config: Any) -> list[Any]:
     return [value for own in owners for name, value in vars(own).items() if "token_i" in name]
 
 
+def _size(config: Any) -> int:
+    size: int = config.get_text_config().vocab_size
+    return min(size, getattr(config, "decoder_vocab_size", None) or size)
+
+
 def random_ids(config: Any, rows: int, length: int) -> Tensor:
     """Ordinary words, the same at every call. Most vocabularies list the frequent ones first, so Zipf's law draws them.
 
     Every other row begins with the token that starts a text, if there is one.
     """
     text, special = config.get_text_config(), [token for token in _special(config) if type(token) is int]
-    size = min(text.vocab_size, getattr(config, "decoder_vocab_size", None) or text.vocab_size)
-    words = (every := torch.arange(size))[~torch.isin(every, torch.tensor(special, dtype=torch.long))]
+    words = (every := torch.arange(_size(config)))[~torch.isin(every, torch.tensor(special, dtype=torch.long))]
     exponents = (1 + torch.rand(rows, length, generator=torch.Generator().manual_seed(0), dtype=torch.float32)) / 2
     ids = words[(len(words) ** exponents).long() - 1]
-    if type(first := getattr(text, "bos_token_id", None)) is int and 0 <= first < size:
+    if type(first := getattr(text, "bos_token_id", None)) is int and 0 <= first < len(every):
         ids[1::2, 0] = first
     return ids
+
+
+def with_special_tokens(config: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    """An encoder-decoder's inputs, with the encoder's last token and the decoder's first as every real row has them.
+
+    The one draws much of the attention, and the other's query is like no word's.
+    """
+    for name, position, key in ("input_ids", -1, "eos_token_id"), ("decoder_input_ids", 0, "decoder_start_token_id"):
+        if name in inputs and type(token := getattr(config, key, None)) is int and 0 <= token < _size(config):
+            inputs = inputs | {name: inputs[name].clone()}
+            inputs[name][:, position] = token
+    return inputs
 
 
 def token_ids(config: Any, real: Tensor) -> Tensor:
