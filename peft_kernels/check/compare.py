@@ -39,6 +39,8 @@ class Verdict:
     @property
     def share(self) -> float:
         """How much of the allowance is used."""
+        if not self.allowed:
+            return 0.0 if self.passed else float("inf")
         return self.error / self.allowed if self.error == self.error else float("inf")
 
 

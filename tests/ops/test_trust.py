@@ -15,7 +15,7 @@ import peft_kernels as pk
 from peft_kernels.backends import choice, tiles, trust, tuning
 from peft_kernels.bench import tune
 from peft_kernels.check import cases, first_use
-from peft_kernels.check.compare import compare, compare_run
+from peft_kernels.check.compare import Verdict, compare, compare_run
 from peft_kernels.check.problems import Attention, Lora, LowRank
 from peft_kernels.cli import main
 from peft_kernels.ops.prefix_attention import vendor
@@ -140,6 +140,10 @@ def test_the_tolerance_follows_tf32(target, allow_tf32, kernel):
 
     verdicts = compare_run(spoilt, problem.inputs(target.device, torch.float32), "triton")
     assert max(verdict.share for verdict in verdicts) > first_use.GROSS
+
+
+def test_an_allowance_that_underflows_passes_an_exact_result_alone():
+    assert [Verdict("out", error, 0.0, 0.0).share for error in (0.0, 5e-324, torch.nan)] == [0, torch.inf, torch.inf]
 
 
 @on_cpu
