@@ -76,11 +76,19 @@ def write():
 
 
 @pytest.fixture
-def colours(write, sentences):
-    """train.csv and test.csv; the rows of the second."""
-    for name, count in ("train.csv", 96), ("test.csv", 20):
+def coloured(write, sentences):
+    def table(name, count):
         write(name, "text,label", rows := [(text, NAMES[colour]) for text, colour in sentences(count, count)])
-    return rows
+        return rows
+
+    return table
+
+
+@pytest.fixture
+def colours(coloured):
+    """train.csv and test.csv; the rows of the second."""
+    coloured("train.csv", 96)
+    return coloured("test.csv", 20)
 
 
 @pytest.fixture

@@ -21,11 +21,12 @@ FIXTURES = Path(__file__).parents[1] / "checkpoint" / "saved"
 
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("family", ["roberta", "distilbert", "gpt2", "t5"])
-def test_a_classifier_learns_and_predicts_label_names_in_order(family, model_of, colours, command):
+def test_a_classifier_learns_and_predicts_label_names_in_order(family, model_of, colours, coloured, command):
+    coloured("train.csv", 960)  # few rows are learnt by heart, and new ones are then right by luck
     printed = command(
         f"train --model {model_of(family)} --method mam --train train.csv --eval test.csv --out run {QUICK}"
     )
-    assert "classification, 96 rows, 3 labels" in printed and "tokens/s" in printed and "accuracy 1," in printed
+    assert "classification, 960 rows, 3 labels" in printed and "tokens/s" in printed and "accuracy 1," in printed
     assert "It opens in peft-kernels predict and pk.from_pretrained." in printed and "--to onnx --out" in printed
     assert predictions(command) == [label for _, label in colours]
     assert [row["text"] for row in lines()] == [text for text, _ in colours] and 1 / 3 < lines()[0]["score"] <= 1
