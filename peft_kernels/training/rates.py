@@ -77,6 +77,8 @@ def _of_methods(spec: ModelSpec) -> Iterator[tuple[nn.Parameter, float]]:
             yield from ((parameter, base * share) for parameter in module.parameters())
         elif isinstance(module, Adapter | HeadAdapter | LoRAUpdate):
             shares = {"up": up / max(_size(module) * layers, up), "down": down if type(module) is LoRAUpdate else 1}
+            if isinstance(module, HeadAdapter):  # whose inputs are only as wide as a head
+                shares["down"] = spec.width() / module.down.shape[-1]
             for name, parameter in module.named_parameters():
                 yield parameter, base * shares.get(name.removesuffix("_bias"), 1)
     yield from ((parameter, base * _NEW_ROWS) for parameter in vocabulary.trained_rows(spec.model).values())

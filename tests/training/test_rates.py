@@ -26,7 +26,7 @@ def by_name(model, groups, field="lr"):
         (pk.MAM(), {"down_bias": 2e-3, "up": 1e-5, "mlp.2.weight": 6.4e-4}),
         (pk.LoRA(4), {"down": 2e-3, "up": 2e-3}),
         (pk.LoRA(512, 4.0, site="all"), {"down": 1.7e-4, "up": 1e-5}),
-        (pk.MultiHeadAdapter(512), {"down": 2e-3, "up": 4.2e-5}),
+        (pk.MultiHeadAdapter(512), {"down": 2.4e-2, "up": 4.2e-5}),
         (pk.ParallelAdapter(64, "learned"), {"up": 3.3e-4, "scale": 2e-3}),
         (pk.BitFit(), {"bias": 2e-3}),
     ],
