@@ -66,6 +66,7 @@ def start() -> Study:
         name: {
             "E2E, perplexity": seeds(3, method, "e2e", **text),
             "Banking77, accuracy": seeds(3, method, "banking", split="dev", max_steps=200),
+            "NCBI, F1": seeds(3, method, "ncbi", split="dev", max_steps=200),
         }
         for name, method in starts.items()
     }
@@ -112,14 +113,22 @@ def noise() -> Study:
     return Study("Strength", rows)
 
 
-def hypergrid() -> Study:
-    """At a temperature of 1, a shared model sees each row as often as the task's own model does."""
-    tasks, options = ("banking:1000", "snli:1500", "poems"), WHOLE | {"epochs": 10}
+def _many_tasks(count: int, shared_epochs: int) -> Study:
+    """At a temperature of 1, a shared model sees each row once an epoch, as the task's own model does."""
+    tasks, options = ("banking:1000", "snli:1500", "poems"), WHOLE | {"epochs": shared_epochs, "temperature": 1.0}
     shared = {"One model": "full", "One model with HyperGrid": "hypergrid"}
-    cells = {name: seeds(3, method, *tasks, temperature=1.0, **options) for name, method in shared.items()}
-    cells["A model for each task"] = [[trial("full", task, seed=n, **options) for task in tasks] for n in range(3)]
-    rows = {name: {"Mean accuracy": cell} for name, cell in cells.items()}
+    cells = {name: seeds(count, method, *tasks, **options) for name, method in shared.items()}
+    own = [[trial("full", task, seed=seed, epochs=10, **WHOLE) for task in tasks] for seed in range(count)]
+    rows = {name: {"Mean accuracy": cell} for name, cell in (cells | {"A model for each task": own}).items()}
     return Study("", rows, also=("last loss", "gate difference"), tasks=("Banking77", "SNLI", "Verses"))
 
 
-STUDIES = {study.__name__: study for study in (budget, tiny, scale, start, stability, words, noise, hypergrid)}
+def hypergrid() -> Study:
+    return _many_tasks(3, shared_epochs=10)
+
+
+def converged() -> Study:
+    return _many_tasks(1, shared_epochs=20)
+
+
+STUDIES = {own.__name__: own for own in (budget, tiny, scale, start, stability, words, noise, hypergrid, converged)}
