@@ -66,8 +66,9 @@ class Monitor:
             dist.broadcast_object_list(found)
         return found[0]
 
-    def _sign(self, recent: float) -> str | None:
-        if recent < _LEARNT * (first := self.first).loss:
+    def _sign(self, losses: Sequence[float]) -> str | None:
+        recent, first = statistics.median(losses[-_RECENT:]), self.first
+        if recent < _LEARNT * first.loss:
             return None
         now, share = self._measure(), _COLLAPSED_UNLEARNT if recent > _UNLEARNT * first.loss else _COLLAPSED
         if min(now.loss, recent) > _RISE * first.loss + _RISE_BY:
@@ -80,5 +81,9 @@ class Monitor:
         """What shows that the run has diverged. A run can recover from a short collapse, so it must show twice."""
         if len(losses) % INTERVAL:
             return None
-        before, self.sign = self.sign, self._sign(statistics.median(losses[-_RECENT:]))
+        before, self.sign = self.sign, self._sign(losses)
         return before and self.sign
+
+    def last_sign(self, losses: Sequence[float]) -> str | None:
+        """After `fault` at the last step, where no second check can follow."""
+        return self._sign(losses) if len(losses) % INTERVAL else self.sign

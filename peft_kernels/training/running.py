@@ -118,6 +118,11 @@ class _Run:
         self.watcher.say(f"warning: {message}")
         return True
 
+    def _check_last_step(self, losses: list[float]) -> None:
+        if self.monitor is not None and (sign := self.monitor.last_sign(losses)):
+            advice = divergence.advice(self.settings.learning_rate)
+            self.watcher.say(f"warning: the run seems to have diverged by its last step: {sign}. {advice}")
+
     def _prepare(self) -> tuple[Loop, Stream, Any]:
         settings, recipe, data, run, say = self.settings, self.recipe, self.data, self.record, self.watcher.say
         self._check_resumed()
@@ -185,6 +190,8 @@ class _Run:
             note()
             if self._has_diverged(loop.losses, validation):
                 return True
+            if done == stream.steps:
+                self._check_last_step(loop.losses)
             if done % settings.save_steps == 0 or done == stream.steps or validation.has_run_out:
                 state = loop.state()
                 if writes:

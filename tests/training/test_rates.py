@@ -114,6 +114,17 @@ def test_a_run_that_diverges_stops_early_with_advice(family, options, sign, mode
 
 
 @pytest.mark.usefixtures("_soon")
+@pytest.mark.parametrize("steps", [10, 19])
+def test_a_run_that_ends_before_its_second_check_is_saved_with_a_warning(steps, model_of, colours, command):
+    line = f"train --model {model_of('roberta')} --train train.csv --max-steps {steps} --method sequential:rank=256"
+    printed = command(f"{line} --learning-rate 0.1 --out run")
+    assert "seems to have diverged by its last step: the model gives every token" in printed
+    assert "as by --learning-rate" in printed and len(record()["losses"]) == steps
+    assert "diverged" not in command(f"{line} --learning-rate 0.1 --out unwatched --ignore-divergence")
+    assert "diverged" not in command(f"{line} --out healthy")
+
+
+@pytest.mark.usefixtures("_soon")
 def test_a_run_that_is_only_slow_goes_on_and_watching_changes_no_weight(model_of, colours, command):
     model = model_of("roberta", hidden_dropout_prob=0.1)
     line = f"train --model {model} --train train.csv --max-steps 22 --learning-rate 1e-6 --out"
