@@ -124,7 +124,7 @@ def test_each_position_is_paired_with_the_old_ones_of_the_same_text(kind):
 
 
 def test_a_poor_fit_is_warned_of_unless_distillation_follows():
-    with pytest.warns(UserWarning, match=r"R² is -?0\.\d\d on held-out words.*distill=True") as caught:
+    with pytest.warns(UserWarning, match=r'R² is -?0\.\d\d on held-out words.*"pieces", distill=True') as caught:
         pk.expand_vocab(families.base("bert"), tokenizer(), vectors())
     assert caught[0].filename == __file__
     with warnings.catch_warnings():

@@ -28,6 +28,10 @@ from peft_kernels.prepare.vectors import as_vectors
 
 MIN_COUNT, VECTOR_WIDTH, PASSAGES = 5, 100, 10
 _POOR_FIT = 0.2  # R² on held-out words
+_FROM_PIECES = (
+    "start from the words' pieces and distill on a corpus "
+    '(init="pieces", distill=True; vocab --init pieces --distill; or train --vocab --distill)'
+)
 _MOST_SPARE = 1024  # rows by which a table is padded
 
 
@@ -77,7 +81,7 @@ def _check_model(model: PreTrainedModel, lexicon: Lexicon) -> Tables:
 
 def _warn_of_poor_fit(fit: Alignment | None, blend: bool, distills: bool) -> None:
     if fit is not None and fit.held_out_r2 < _POOR_FIT and (blend or not distills):
-        advice = "leave out blend" if distills else "distill the new rows on a corpus (distill=True, or --distill)"
+        advice = "leave out blend" if distills else _FROM_PIECES
         warnings.warn(
             f"the word vectors explain little of the model's embeddings (R² is {fit.held_out_r2:.2f} on held-out "
             f"words), so the rows made from them say little, and accuracy may fall; {advice}",
