@@ -2,7 +2,7 @@
 
     python examples/studies budget words --data FOLDER --out OUT
 
-FOLDER holds the data sets that sources.py reads; by default it is $PEFT_KERNELS_DATA. OUT keeps each result, and the
+FOLDER holds the data sets that the page lists; by default it is $PEFT_KERNELS_DATA. OUT keeps each result, and the
 checkpoints of unfinished runs, so the same command goes on where it was stopped. After a change to the library,
 name another OUT.
 """

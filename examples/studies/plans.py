@@ -97,8 +97,9 @@ def stability() -> Study:
 def words() -> Study:
     options: dict[str, dict[str, Any]] = {
         "None": {},
-        "`--vocab --distill`": {"vocab": True, "distill": True},
-        "`--vocab`": {"vocab": True},
+        "From their pieces, distilled": {"vocab": True, "distill": True},
+        "From their pieces": {"words": "--init pieces"},
+        "From aligned vectors": {"vocab": True},
     }
     rows = {name: {"NCBI, F1": seeds(3, "mam", "ncbi", **own)} for name, own in options.items()}
     return Study("New words", rows, also=("tokens",))

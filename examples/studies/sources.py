@@ -1,4 +1,4 @@
-"""The studies' data sets, as files for `train`. Each folder's SOURCE.md credits its makers."""
+"""The studies' data sets, as files for `train`. docs/choosing.md says where each comes from."""
 
 import csv
 import json

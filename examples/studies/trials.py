@@ -12,11 +12,13 @@ import torch
 import transformers as hf
 
 import peft_kernels as pk
-from peft_kernels import atomic
+from peft_kernels import atomic, cli
 from peft_kernels.training import Task, running, task_gates
 from peft_kernels.training.settings import Settings
 
-Trial = dict[str, Any]  # `Settings`, with `data` and `split` in the place of its tasks
+Trial = dict[
+    str, Any
+]  # `Settings`, with `data` and `split` for its tasks, and `words` for flags of the `vocab` command
 Result = dict[str, Any]
 RESULTS = "methods.jsonl"
 _DEFAULTS: Trial = {"dtype": "bfloat16"}
@@ -52,8 +54,20 @@ def _gate_difference(folder: Path, names: list[str]) -> float:
     return float(by_task.var(0, correction=0).mean().sqrt())
 
 
+def _new_words(trial: Trial, data: Path, folder: Path) -> str:
+    """From the training sentences, as `train --vocab` takes them."""
+    texts = [" ".join(row["tokens"]) for row in sources.rows_of(trial["data"][0], data, trial["split"])[0]]
+    (corpus := folder / "corpus.txt").write_text("\n".join(texts), encoding="utf-8")
+    line = ["vocab", "--model", trial["model"], "--corpus", str(corpus), "--seed", str(trial["seed"]), "--overwrite"]
+    if cli.main([*line, *trial["words"].split(), "--out", out := str(folder / "words")]):
+        raise ValueError(f"vocab {trial['words']} failed")
+    return out
+
+
 def _trained(trial: Trial, data: Path, folder: Path) -> Result:
-    options = {name: value for name, value in (_DEFAULTS | trial).items() if name not in ("data", "split")}
+    options = {name: value for name, value in (_DEFAULTS | trial).items() if name not in ("data", "split", "words")}
+    if "words" in trial:
+        options["vocab"] = _new_words(trial, data, folder)
     tasks = [sources.source(task, data, trial["split"], folder, len(trial["data"]) > 1) for task in trial["data"]]
     try:
         record = running.train(Settings(tasks=tasks, **options), run := folder / "run", resume=True)
