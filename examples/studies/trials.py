@@ -16,9 +16,7 @@ from peft_kernels import atomic, cli
 from peft_kernels.training import Task, running, task_gates
 from peft_kernels.training.settings import Settings
 
-Trial = dict[
-    str, Any
-]  # `Settings`, with `data` and `split` for its tasks, and `words` for flags of the `vocab` command
+Trial = dict[str, Any]  # `Settings`, with `data` and `split` for its tasks, and `words` for the flags of `vocab`
 Result = dict[str, Any]
 RESULTS = "methods.jsonl"
 _DEFAULTS: Trial = {"dtype": "bfloat16"}
